@@ -29,6 +29,8 @@ def obstacle(layer: Any, call: Mapping[str, Any]) -> str | None:
     inputs, kernel = call["inputs"], call["kernel"]
     if layer is None:
         return "products outside DenseGeneral, such as a router's"
+    if hasattr(layer, "qwix_path"):  # Qwix works by intercepting `lax.dot_general`
+        return "dense layers that Qwix rewrites, as for LoRA"
     if layer.quant is not None or call["kernel_scale"] is not None:
         return "dense layers that MaxText quantises"
     if not (inputs.dtype == kernel.dtype and inputs.dtype in HALF_TYPES):

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_aiter._binding.checks import static_bool
 from jax_aiter._binding.settings import read_switch
 from jax_aiter.gemm_fp4 import Fp4Recipe
-from jax_aiter.maxtext import _attention, _dense
-from jax_aiter.maxtext._selection import FP4, Selection
+from jax_aiter.maxtext import _attention, _dense, _mlp
+from jax_aiter.maxtext._selection import BF16, FP4, Selection
 
 VERSIONS = ("0.2.7",)
 """The releases of MaxText that `enable` accepts.
@@ -28,6 +29,7 @@ _active = Selection()  # by that and the last configuration
 _originals: list[tuple[object, str, _Function]] = []
 # MaxText's product is not told which layer it belongs to.
 _layer: contextvars.ContextVar[Any] = contextvars.ContextVar("layer", default=None)
+_is_probing = contextvars.ContextVar("is_probing", default=False)
 
 
 def enable(
@@ -109,6 +111,7 @@ def _install() -> None:
     _wrap(linears.DenseGeneral, "__call__", _call_layer)
     _wrap(linears.DenseGeneral, "_dot_general_gathering_kernel_once", _gather_once)
     _wrap(linears, "_compute_dot_general_nnx", _multiply)
+    _wrap(linears.MlpBlock, "__call__", _call_mlp)
     _wrap(decoders.NNXDecoder, "minimal_policy", _minimal_policy)
 
 
@@ -158,6 +161,8 @@ def _gather_once(original: _Function, call: dict[str, Any]) -> Any:
 
 
 def _multiply(original: _Function, call: dict[str, Any]) -> Any:
+    if _is_probing.get():
+        return call
     if _active.quantization:
         obstacle = _dense.obstacle(_layer.get(), call)
         if obstacle is None:
@@ -167,6 +172,30 @@ def _multiply(original: _Function, call: dict[str, Any]) -> Any:
             return _dense.multiply(_active, _layer.get(), call, placed)
         _active.decline(obstacle)
     return original(**call)
+
+
+def _call_mlp(original: _Function, call: dict[str, Any]) -> Any:
+    """A block that is not fused needs no warning: its products still come to `_multiply`."""
+    block = call["self"]
+    if _active.quantization == BF16 and _mlp.fits(block, call):
+        layers = _mlp.layers(block)
+        products = [_probe(layer) for layer in layers]
+        if not any(map(_dense.obstacle, layers, products)):
+            return _mlp.apply(block, call, [product["kernel"] for product in products])
+    return original(**call)
+
+
+def _probe(layer: Any) -> dict[str, Any]:
+    """The arguments that a layer without a bias gives its product, which is not computed.
+
+    So it is still MaxText that fetches, casts and gathers the weight, and routes its gradient.
+    """
+    token = _is_probing.set(True)
+    try:
+        arguments: dict[str, Any] = layer(jnp.zeros(layer.in_features_shape, layer.dtype))
+        return arguments
+    finally:
+        _is_probing.reset(token)
 
 
 def _minimal_policy(original: _Function, call: dict[str, Any]) -> Any:
