@@ -7,7 +7,6 @@ set(JA_SANITIZE OFF CACHE STRING "Build with sanitizers: ON (ASan and UBSan), TH
 option(JA_XLA "Build the handlers that JAX calls, which need jaxlib's FFI header" ON)
 option(JA_WERROR "Treat warnings as errors" OFF)
 option(JA_BUILD_TESTS "Build the C tests" OFF)
-option(JA_CANDIDATES "Also choose the NVIDIA kernels that have not yet run on a GPU" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -19,7 +18,6 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 # What all C in the project is compiled with.
 add_library(ja_options INTERFACE)
 target_include_directories(ja_options INTERFACE include src kernels)
-target_compile_definitions(ja_options INTERFACE JA_CANDIDATES=$<BOOL:${JA_CANDIDATES}>)
 target_compile_options(ja_options INTERFACE -fPIC -fvisibility=hidden -Wall -Wextra
                        $<$<BOOL:${JA_WERROR}>:-Werror>)
 include(cmake/sanitizers.cmake)

@@ -21,4 +21,10 @@ JA_INLINE void ja_wait_for_previous(void) {
 #endif
 }
 
+// The first line of a kernel that has nothing to prepare.
+JA_INLINE void ja_take_turn(void) {
+  ja_wait_for_previous();
+  ja_let_next_start();
+}
+
 #endif

@@ -37,34 +37,51 @@ DEVICE uint32_t square_address(uint32_t strip_address, int square) {
   return (strip_address + row * PANEL_ROW_BYTES + (piece ^ row % 8) * 16) ^ square * 32;
 }
 
+constexpr int SQUARES = 4, SQUARE_REGISTERS = STRIP_REGISTERS / SQUARES;
+
+DEVICE void write_square(uint32_t strip_address, int square, const uint32_t *packed) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   square_address(strip_address, square)),
+               "r"(packed[0]), "r"(packed[1]), "r"(packed[2]), "r"(packed[3])
+               : "memory");
+}
+
+DEVICE void read_square(uint32_t *packed, uint32_t strip_address, int square) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(packed[0]), "=r"(packed[1]), "=r"(packed[2]), "=r"(packed[3])
+               : "r"(square_address(strip_address, square))
+               : "memory");
+}
+
 DEVICE void write_strip(uint32_t address, const uint32_t *packed) {
-  UNROLL for (int square = 0; square < 4; ++square, packed += 4) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     square_address(address, square)),
-                 "r"(packed[0]), "r"(packed[1]), "r"(packed[2]), "r"(packed[3])
-                 : "memory");
-  }
+  UNROLL for (int i = 0; i < SQUARES; ++i) write_square(address, i, &packed[i * SQUARE_REGISTERS]);
 }
 
 DEVICE void read_strip(uint32_t *packed, uint32_t address) {
-  UNROLL for (int square = 0; square < 4; ++square, packed += 4) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(packed[0]), "=r"(packed[1]), "=r"(packed[2]), "=r"(packed[3])
-                 : "r"(square_address(address, square))
-                 : "memory");
-  }
+  UNROLL for (int i = 0; i < SQUARES; ++i) read_square(&packed[i * SQUARE_REGISTERS], address, i);
 }
 
-// Sends a strip to global memory, clipped to the tensor. The warp owns BUFFERS staging strips and
-// must use them in turn; it needs no barrier with any other warp.
+// Waits until the next of a warp's BUFFERS staging strips, which it uses in turn, may be written.
+template <int BUFFERS>
+DEVICE void claim_strip() {
+  wait_stores_read<BUFFERS - 1>();
+  __syncwarp();
+}
+
+// Runs `stores()` in one lane, once the copy engine can see what the warp wrote to its strips.
+template <typename Stores>
+DEVICE void send_strips(Stores stores) {
+  fence_shared_for_async();
+  __syncwarp();
+  if (elect_one()) stores();
+  __syncwarp();  // or ptxas takes the loop around this for divergent, and shuns uniform registers
+}
+
+// Sends a strip to global memory, clipped to the tensor. It needs no barrier with any other warp.
 template <int BUFFERS, typename Coordinates>
 DEVICE void store_strip(const ja_tensor_map &map, Coordinates at, const uint32_t *packed,
                         uint32_t staging) {
-  wait_stores_read<BUFFERS - 1>();
-  __syncwarp();
+  claim_strip<BUFFERS>();
   write_strip(staging, packed);
-  fence_shared_for_async();
-  __syncwarp();
-  if (elect_one()) store_box(map, staging, at);
-  __syncwarp();  // or ptxas takes the loop around this for divergent, and shuns uniform registers
+  send_strips([&] { store_box(map, staging, at); });
 }

@@ -1,10 +1,11 @@
-// The main loop that the GEMMs share: out = a * b^T on a persistent grid.
+// The main loop that the GEMMs with one size of tile share: out = a * b^T on a persistent grid.
 //
 // A block computes 128 x 256 tiles: one warp feeds a ring of stages by TMA, and two warpgroups
 // each multiply 64 rows. Two blocks form a cluster on tiles one above the other; each loads half of
 // the b that they share and multicasts it. A stage is 128 bytes deep, whatever the type.
 #pragma once
 
+#include "common/overlap.h"
 #include "hopper/bands.h"
 #include "hopper/fragment.cuh"
 #include "hopper/pipeline.cuh"
@@ -65,22 +66,32 @@ DEVICE void load_stage(const ja_gemm_params &p, Shared &shared, cursor<STAGES> &
   });
 }
 
-template <bool A_TRANSPOSED, bool B_TRANSPOSED, typename Shared>
+// Every other tile may run backwards along K, and so start on what the last one left in L2.
+DEVICE int depth_at(int step, int steps, bool backwards) {
+  return (backwards ? steps - 1 - step : step) * JA_GEMM_TILE_K;
+}
+
+template <bool B_TRANSPOSED = false, bool ALTERNATES = false, typename Shared>
 DEVICE void produce(const ja_gemm_params &p, Shared &shared) {
   cursor<STAGES> at;
-  for (int tile = first_tile(); tile < p.rows * p.columns; tile += tile_stride()) {
+  bool backwards = false;
+  for (int tile = first_tile(); tile < p.rows * p.columns;
+       tile += tile_stride(), backwards ^= ALTERNATES) {
     const int2 corner = tile_corner(p, tile);
     for (int step = 0; step < p.k_steps; ++step) {
-      const int k = step * JA_GEMM_TILE_K;
+      const int k = depth_at(step, p.k_steps, backwards);
       load_stage(
-          p, shared, at, corner, [&](int m) { return box_at<A_TRANSPOSED>(m, k); },
+          p, shared, at, corner,
+          [&](int m) {
+            return int2{k, m};
+          },
           [&](int n) { return box_at<B_TRANSPOSED>(n, k); });
     }
   }
 }
 
-template <typename Shared, typename Cursor>
-DEVICE void release_in_cluster(Shared &shared, Cursor &at) {
+template <typename Shared>
+DEVICE void release_in_cluster(Shared &shared, cursor<STAGES> &at) {
   if (lane_index() < JA_GEMM_CLUSTER) {
     barrier_arrive_remote(shared.barriers.empty[at.stage()], lane_index());
   }
@@ -97,6 +108,7 @@ DEVICE void run_roles(ring<LENGTH> &barriers, int producers, Load load, Multiply
     publish_barriers();
   }
   cluster_sync();
+  ja_take_turn();
 
   // Each role ends on a sync: a block must outlive its partner's arrivals at its barriers.
   const int warp = warp_index();

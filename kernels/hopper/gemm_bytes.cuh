@@ -46,7 +46,7 @@ DEVICE void run_block(const ja_gemm_scaled_params &p, Consume consume) {
   bytes_shared<Scales> &shared = shared_memory<bytes_shared<Scales>>();
   const auto load = [&](int loader) {
     if (loader == 0) {
-      produce<false, false>(p.gemm, shared);
+      produce(p.gemm, shared);
     } else if constexpr (SCALED) {
       load_scales(p, shared, loader - 1);
     }

@@ -1,7 +1,11 @@
 // The 16-bit GEMM for any shape: batches of out = alpha * a @ b.T + beta * c + bias, on tiles that
 // the launch plan fits to the shape (gemm_cut.h).
 //
-// It is gemm.cuh's main loop, with the tile's width and the ring's length known only at run time.
+// A warp works out the block's jobs and posts them to the others. Two more load a and b into a ring
+// of stages by TMA, and one or two warpgroups multiply 64 rows each. A narrow step lasts no longer
+// than a few dozen instructions of a lone warp, so all that can be is kept out of those three
+// loops.
+//
 // A 16-bit tile leaves during the next one's first steps. An f32 one has no spare registers to wait
 // in, and leaves at once. So do the parts of a split tile, which a second kernel adds in the order
 // of K. No block waits for another cluster, and nothing needs zeroing.
@@ -14,144 +18,211 @@ static_assert(JA_CUT_WIDTH_STEP == WIDTH_STEP);
 
 typedef ja_fitted_params params;
 
+enum { PLANNER = CONSUMER_WARPS, A_LOADER, B_LOADER };
+constexpr int LOADERS = 2, POSTED_JOBS = 2;
+
+// A block's share of a job. One with no steps is the last.
+struct tile_job {
+  ja_gemm_corner corner;
+  int first_step, steps;
+  int tile_column;    // its corner's, in tiles
+  int repeated_rows;  // at its top, which are another tile's
+  int part_row;       // its first in the parts, or negative if the tile is whole
+};
+
 struct fitted_shared {
   strip staging[CONSUMER_WARPS][STAGING_STRIPS];
   char stages[JA_FITTED_RING_BYTES];
   ring<JA_FITTED_MAX_STAGES> barriers;
+  mailbox<tile_job, POSTED_JOBS> jobs;
 };
 
-// A cursor in a ring of which only the first `length` stages are used.
-struct fitted_cursor {
-  uint32_t length, stage_bytes, index = 0, parity = 0;
+// In a cluster, the compiler would read a special register for each use of the address.
+DEVICE fitted_shared &shared_from_register() {
+  const uint32_t address = uniform(shared_address(&shared_memory<fitted_shared>()));
+  return *static_cast<fitted_shared *>(__cvta_shared_to_generic(address));
+}
 
-  METHOD uint32_t stage() const { return index; }
+// A place in the ring, whose length the plan chooses.
+struct place_in_ring {
+  uint32_t stage = 0, parity = 0;
+
+  METHOD void advance(const params &p) {
+    if (++stage == p.stages) stage = 0, parity ^= 1;
+  }
 };
 
-DEVICE void advance(fitted_cursor &at) {
-  if (++at.index == at.length) at.index = 0, at.parity ^= 1;
+DEVICE int block_rank(const params &p) { return blockIdx.x & (ja_patch_tiles(&p.cut) - 1); }
+DEVICE int multiplying_warps(const params &p) { return p.cut.height / JA_STORE_ROWS; }
+
+// ---- Planning ----
+
+DEVICE tile_job job_at(const params &p, int index) {
+  if (index >= ja_count_jobs(&p.cut)) return {};
+  const ja_gemm_job job = ja_job_at(&p.cut, index);
+  ja_gemm_corner corner = ja_corner_of(&p.cut, job.patch, block_rank(p));
+  // TMA is slower to fill a line with zeros than to load it, so a tile moves up into the matrix.
+  const int last_row =
+      max((p.result.m + JA_STORE_ROWS - 1) / JA_STORE_ROWS * JA_STORE_ROWS - p.cut.height, 0);
+  const int repeated_rows = max(corner.row - last_row, 0);
+  corner.row -= repeated_rows;
+  return {corner,
+          job.first_step,
+          job.steps,
+          corner.column / p.cut.width,
+          repeated_rows,
+          job.part < 0 ? -1 : (job.part * ja_patch_tiles(&p.cut) + block_rank(p)) * p.cut.height};
 }
 
-DEVICE fitted_cursor first_stage(const params &p) {
-  return {uint32_t(p.stages), uint32_t(p.stage_bytes)};
+DEVICE void post_jobs(const params &p, fitted_shared &shared) {
+  const int shift = p.cut.down / 2 + p.cut.across / 2;
+  int index = blockIdx.x >> shift;
+  tile_job job = job_at(p, index);
+  cluster_wait();
+  cursor<POSTED_JOBS> at;
+  for (post(shared.jobs, at, job); job.steps > 0; post(shared.jobs, at, job)) {
+    job = job_at(p, index += gridDim.x >> shift);
+    barrier_doze(shared.jobs.barriers.empty[at.stage()], at.parity() ^ 1);
+  }
 }
 
-// Its b ends where the next stage begins.
-DEVICE gemm_stage &stage_at(fitted_shared &shared, fitted_cursor at) {
-  return reinterpret_cast<gemm_stage &>(shared.stages[at.index * at.stage_bytes]);
-}
-
-DEVICE void wait_full(ring<JA_FITTED_MAX_STAGES> &barriers, fitted_cursor at) {
-  barrier_wait(barriers.full[at.index], at.parity);
+DEVICE tile_job next_job(fitted_shared &shared, cursor<POSTED_JOBS> &at) {
+  const tile_job job = receive(shared.jobs, at);
+  return {{uniform(job.corner.product), uniform(job.corner.row), uniform(job.corner.column)},
+          uniform(job.first_step),
+          uniform(job.steps),
+          uniform(job.tile_column),
+          uniform(job.repeated_rows),
+          uniform(job.part_row)};
 }
 
 // ---- Loading ----
 
-// `at` is (first line, k, product). Blocks that share the operand load every other box, for both.
-template <bool TRANSPOSED>
-DEVICE void load_operand(uint32_t to, const ja_tensor_map &map, ja_fitted_operand operand,
-                         bool shared, mbarrier &landed, int3 at) {
-  const int first = shared ? cluster_rank() : 0, stride = shared ? JA_GEMM_CLUSTER : 1;
-  NO_UNROLL for (int i = first; i < operand.boxes; i += stride) {
-    const int2 corner = box_at<TRANSPOSED>(at.x + i * operand.box_lines, at.y);
-    const int4 box = {corner.x, corner.y, operand.batched ? at.z : 0, 0};
-    const uint32_t address = to + i * operand.box_lines * PANEL_ROW_BYTES;
-    if (shared) {
-      multicast_box(address, map, landed, box, EVERY_BLOCK);
-    } else {
-      load_box(address, map, landed, box);
-    }
+// What a loader knows of its operand.
+struct feed {
+  const ja_tensor_map &map;
+  ja_fitted_operand operand;
+  int ja_gemm_corner::*first_line;
+  int sharers, turn;  // the blocks that share it, and this one's place among them
+  uint16_t blocks;    // their mask
+};
+
+DEVICE feed feed_of_a(const params &p) {
+  const ja_cell place = ja_place_in_patch(&p.cut, block_rank(p));
+  return {p.a_map,      p.a,          &ja_gemm_corner::row,
+          p.cut.across, place.column, uint16_t(p.a.sharers << place.row)};
+}
+
+DEVICE feed feed_of_b(const params &p) {
+  const ja_cell place = ja_place_in_patch(&p.cut, block_rank(p));
+  return {p.b_map,    p.b,       &ja_gemm_corner::column,
+          p.cut.down, place.row, uint16_t(p.b.sharers << p.cut.down * place.column)};
+}
+
+// An operand that runs along K is one box. A transposed one is a box for each panel.
+template <bool TRANSPOSED, int MOST_PANELS, bool SHARED>
+DEVICE void load_step(uint32_t to, const feed &from, mbarrier &landed, int line, int k,
+                      int product) {
+  barrier_expect(landed, from.operand.bytes);
+  UNROLL for (int panel = 0; panel < (TRANSPOSED ? MOST_PANELS : 1);
+              ++panel, to += sizeof(square)) {
+    if (panel > 0 && panel * sizeof(square) >= from.operand.bytes) continue;
+    const int2 corner = box_at<TRANSPOSED>(line + panel * JA_PANEL, k);
+    const int4 box = {corner.x, corner.y, product, 0};
+    SHARED ? multicast_box(to, from.map, landed, box, from.blocks)
+           : load_box(to, from.map, landed, box);
   }
 }
 
-template <bool A_TRANSPOSED, bool B_TRANSPOSED>
-DEVICE void load_jobs(const params &p) {
-  auto &barriers = shared_memory<fitted_shared>().barriers;
-  fitted_cursor at = first_stage(p);
-  for (int index = first_tile(); index < ja_count_jobs(&p.cut); index += tile_stride()) {
-    const ja_gemm_job job = ja_job_at(&p.cut, index);
-    const ja_gemm_tile tile = ja_tile_at(&p.cut, job.pair, cluster_rank());
-    ja_wait_for_previous();  // here, so that the first job's divisions come before it
-    NO_UNROLL for (int step = job.first_step; step < job.first_step + job.steps; ++step) {
-      barrier_wait(barriers.empty[at.index], at.parity ^ 1);
+template <bool TRANSPOSED, int MOST_PANELS, bool SHARED>
+DEVICE void load_jobs(const params &p, fitted_shared &shared, feed from) {
+  const int lines = TRANSPOSED ? JA_PANEL : from.operand.bytes / PANEL_ROW_BYTES;
+  const int skipped =
+      from.turn * lines >> from.sharers / 2;  // the lines that others load before it
+  const uint32_t first =
+      shared_address(shared.stages) + from.operand.offset + skipped * PANEL_ROW_BYTES;
+  cursor<POSTED_JOBS> posted;
+  place_in_ring at;
+  for (bool backwards = false;; backwards ^= true) {
+    const tile_job job = next_job(shared, posted);
+    if (job.steps == 0) break;
+    const int line = job.corner.*from.first_line + (TRANSPOSED ? 0 : skipped);
+    const int product = from.operand.batched ? job.corner.product : 0;
+    int k = job.first_step * JA_GEMM_TILE_K + depth_at(0, job.steps, backwards) +
+            (TRANSPOSED ? skipped : 0);
+    const int stride = backwards ? -JA_GEMM_TILE_K : JA_GEMM_TILE_K;
+    ja_wait_for_previous();
+    NO_UNROLL for (int step = 0; step < job.steps; ++step, k += stride, at.advance(p)) {
+      barrier_wait(shared.barriers.empty[at.stage], at.parity ^ 1);
       if (elect_one()) {
-        mbarrier &landed = barriers.full[at.index];
-        const gemm_stage &stage = stage_at(shared_memory<fitted_shared>(), at);
-        const int k = step * JA_GEMM_TILE_K;
-        barrier_expect(landed, p.stage_bytes);
-        load_operand<A_TRANSPOSED>(shared_address(stage.a), p.a_map, p.a, p.cut.abreast, landed,
-                                   {tile.row * JA_GEMM_TILE_M, k, tile.product});
-        load_operand<B_TRANSPOSED>(shared_address(stage.b), p.b_map, p.b, !p.cut.abreast, landed,
-                                   {tile.column * p.cut.width, k, tile.product});
+        load_step<TRANSPOSED, MOST_PANELS, SHARED>(first + at.stage * p.stage_bytes, from,
+                                                   shared.barriers.full[at.stage], line, k,
+                                                   product);
       }
       __syncwarp();
-      advance(at);
     }
+  }
+  // A block must outlive its partners' arrivals at its barriers.
+  NO_UNROLL for (int i = 0; SHARED && i < p.stages; ++i, at.advance(p)) {
+    barrier_wait(shared.barriers.empty[at.stage], at.parity ^ 1);
   }
 }
 
-// ---- Multiplying ----
+template <bool TRANSPOSED, int MOST_PANELS>
+DEVICE void load(const params &p, fitted_shared &shared, feed from) {
+  if (from.sharers > 1) return load_jobs<TRANSPOSED, MOST_PANELS, true>(p, shared, from);
+  load_jobs<TRANSPOSED, MOST_PANELS, false>(p, shared, from);
+}
+
+// ---- Storing ----
 
 // Sends off 32 columns of f32 sums, which fill a strip. Otherwise as store_strip.
 DEVICE void store_floats(const ja_tensor_map &map, int4 at, const float *sums, strip &staging) {
-  wait_stores_read<STAGING_STRIPS - 1>();
-  __syncwarp();
+  claim_strip<STAGING_STRIPS>();
   UNROLL for (int i = 0; i < STRIP_REGISTERS; i += 2) {
     const int row = fragment_row() + 8 * row_of(i);
     const int element = 2 * (fragment_column() + column_of(i)) ^ fragment_row() * 8;  // swizzled
     reinterpret_cast<float2 &>(staging.elements[0][row][element]) = {sums[i], sums[i + 1]};
   }
-  fence_shared_for_async();
-  __syncwarp();
-  if (elect_one()) store_box(map, shared_address(&staging), at);
-  __syncwarp();
+  send_strips([&] { store_box(map, shared_address(&staging), at); });
 }
 
-template <ja_dtype TYPE, bool A_TRANSPOSED, bool B_TRANSPOSED>
-struct fitted_work {
-  const params &p;
-  int warp;
-  int index = first_tile() - tile_stride(), buffer = 0;
-  ja_gemm_job job = {};
+// Those that a warp stores, whose rows begin on that one of the tile.
+DEVICE int own_columns(const params &p, const tile_job &job, int own_row) {
+  const bool is_own = own_row >= job.repeated_rows && job.corner.row + own_row < p.result.m;
+  return is_own ? min(p.cut.width, p.result.n - job.corner.column) : 0;
+}
 
-  // The warp's rows of the finished tile: where they lie in their map, and how many of their
-  // columns have yet to leave. Unless they are a part, the row and the product are also those in
-  // out.
+// A warp's rows of the finished tile.
+template <ja_dtype TYPE>
+struct outlet {
+  const params &p;
+  strip (&staging)[STAGING_STRIPS];
+  int buffer = 0;
+
+  // Where they lie in their map, and how many of their columns have yet to leave. Unless they are
+  // a part, the row and the product are also those in out.
   const ja_tensor_map *map = nullptr;
   int4 place = {};
   int first_column = 0, columns = 0;
 
-  METHOD bool next() {
-    if ((index += tile_stride()) >= ja_count_jobs(&p.cut)) return false;
-    job = ja_job_at(&p.cut, index);
-    return true;
-  }
-
-  METHOD int steps() const { return job.steps; }
-
-  METHOD void start(float (&sums)[ACCUMULATORS], uint32_t a, uint32_t b, bool add) const {
-    start_narrow_product<TYPE, A_TRANSPOSED, B_TRANSPOSED>(sums, a, b, p.cut.width, add);
-  }
-
-  METHOD void finish() {
-    const ja_gemm_tile tile = ja_tile_at(&p.cut, job.pair, cluster_rank());
-    const int own_row = warp * JA_STORE_ROWS;
-    first_column = tile.column * p.cut.width;
-    const int3 corner = {first_column, tile.row * JA_GEMM_TILE_M + own_row, tile.product};
-    columns = corner.y < p.result.m ? min(p.cut.width, p.result.n - corner.x) : 0;
-    if (job.part >= 0) {
+  METHOD void aim(const tile_job &job, int own_row) {
+    first_column = job.corner.column;
+    const int3 corner = {first_column, job.corner.row + own_row, job.corner.product};
+    columns = own_columns(p, job, own_row);
+    if (job.part_row >= 0) {
       map = &p.parts;
-      place = {0, (job.part * JA_GEMM_CLUSTER + cluster_rank()) * JA_GEMM_TILE_M + own_row, 0, 0};
+      place = {0, job.part_row + own_row - job.repeated_rows, 0, 0};
     } else {
       const bool inner = columns == p.cut.width;
       map = inner ? &p.inner : &p.edge;
-      place = {0, corner.y, inner ? tile.column : 0, tile.product};
-      prefetch_terms(p.result, corner, columns);
+      place = {0, corner.y, inner ? job.tile_column : 0, corner.z};
     }
   }
 
-  METHOD void round(rounded_tile &rounded, const float (&sums)[ACCUMULATORS]) {
-    const bool floats = job.part >= 0 || p.result.out.type == JA_F32;
-    const bool terms = job.part < 0 && has_terms(p.result);
+  METHOD void round(rounded_tile &rounded, const float (&sums)[ACCUMULATORS], bool is_part) {
+    const bool floats = is_part || p.result.out.type == JA_F32;
+    const bool terms = !is_part && has_terms(p.result);
     if (!floats && !terms) return pack_all<TYPE>(rounded, sums);
 
     UNROLL for (int panel = 0; panel < B_PANELS; ++panel) {
@@ -176,36 +247,127 @@ struct fitted_work {
 
   METHOD void store(const uint32_t *registers, int panel) {
     if (panel * JA_PANEL >= columns) return;
-    store_strip<STAGING_STRIPS>(*map, place_at(panel * JA_PANEL), registers,
-                                shared_address(&next_staging()));
+    store_strip<STAGING_STRIPS>(*map, passing_box<int4>{place_at(panel * JA_PANEL), p.streams},
+                                registers, shared_address(&next_staging()));
   }
 
   METHOD int4 place_at(int element) const { return {element, place.y, place.z, place.w}; }
 
   METHOD strip &next_staging() {
     buffer = (buffer + 1) % STAGING_STRIPS;
-    return shared_memory<fitted_shared>().staging[warp][buffer];
+    return staging[buffer];
   }
 };
 
+// ---- Multiplying ----
+
 template <ja_dtype TYPE, bool A_TRANSPOSED, bool B_TRANSPOSED>
-DEVICE void gemm(const params &p) {
-  ja_let_next_start();
-  if (threadIdx.x == CONSUMERS) {
-    prefetch_map(p.a_map);
-    prefetch_map(p.b_map);
-  }
-  const auto load = [&](int loader) {
-    if (loader == 0) load_jobs<A_TRANSPOSED, B_TRANSPOSED>(p);
-    ja_wait_for_previous();
+DEVICE void multiply_jobs(const params &p, fitted_shared &shared, int warp) {
+  const uint32_t a = shared_address(shared.stages) + warp / 4 * sizeof(square);
+  const uint32_t b = shared_address(shared.stages) + p.b.offset;
+  const bool releases = (feed_of_a(p).blocks | feed_of_b(p).blocks) >> lane_index() & 1;
+  const int own_row = warp * JA_STORE_ROWS;
+  float sums[ACCUMULATORS] = {};
+  rounded_tile finished;
+  outlet<TYPE> out = {p, shared.staging[warp]};
+  cursor<POSTED_JOBS> posted;
+  place_in_ring at;
+  uint32_t held = 0;  // the stage of the batch in flight
+
+  // One batch stays in flight while the stage of the one before is released.
+  const auto multiply = [&](int step, int end) INLINED {
+    with_width(p.cut.width, [&](auto width) INLINED {
+      NO_UNROLL do {
+        const uint32_t offset = at.stage * p.stage_bytes;
+        barrier_wait(shared.barriers.full[at.stage], at.parity);
+        start_narrow_product<TYPE, width.value, A_TRANSPOSED, B_TRANSPOSED>(sums, a + offset,
+                                                                            b + offset, step > 0);
+        mma_wait<1>();
+        if (releases && step > 0) barrier_arrive_remote(shared.barriers.empty[held], lane_index());
+        held = at.stage;
+        at.advance(p);
+      }
+      while (++step < end)
+        ;
+    });
   };
-  run_roles(shared_memory<fitted_shared>().barriers, 1, load, [&](int warp) INLINED {
-    ja_wait_for_previous();
-    multiply_tiles<float>(shared_memory<fitted_shared>(), warp,
-                          fitted_work<TYPE, A_TRANSPOSED, B_TRANSPOSED>{p, warp}, first_stage(p));
-  });
+
+  // The last job multiplies nothing, and only sends the finished tile off.
+  for (;;) {
+    const tile_job job = next_job(shared, posted);
+    if (has_terms(p.result) && job.steps > 0 && job.part_row < 0) {
+      prefetch_terms(p.result, {job.corner.column, job.corner.row + own_row, job.corner.product},
+                     own_columns(p, job, own_row));
+    }
+    NO_UNROLL for (int step = 0; step < job.steps || step * JA_PANEL < out.columns;) {
+      const bool stores = step * JA_PANEL < out.columns;
+      const int end = stores ? step + 1 : job.steps;
+      if (step < job.steps) multiply(step, end);
+      UNROLL for (int panel = 0; panel < B_PANELS; ++panel) {
+        if (stores && panel == step) out.store(&finished[panel * STRIP_REGISTERS], panel);
+      }
+      step = end;
+    }
+    if (job.steps > 0) out.aim(job, own_row);
+    mma_wait<0>();
+    pin(sums);
+    if (job.steps == 0) break;
+    if (releases) barrier_arrive_remote(shared.barriers.empty[held], lane_index());
+    out.round(finished, sums, job.part_row >= 0);
+  }
+  wait_stores_read<0>();
 }
 
-#define DEFINE(name, ...) \
-  GEMM_KERNEL name(const __grid_constant__ params p) { gemm<__VA_ARGS__>(p); }
+// The lanes of one warp do it side by side.
+DEVICE void set_up_barriers(const params &p, fitted_shared &shared) {
+  const int lane = lane_index();
+  if (lane < JA_FITTED_MAX_STAGES) {
+    barrier_init(shared.barriers.full[lane], LOADERS);
+    barrier_init(shared.barriers.empty[lane],
+                 (p.cut.down + p.cut.across - 1) * multiplying_warps(p));
+  }
+  if (lane < POSTED_JOBS) {
+    barrier_init(shared.jobs.barriers.full[lane], 1);
+    barrier_init(shared.jobs.barriers.empty[lane], (multiplying_warps(p) + LOADERS) * WARP);
+  }
+  publish_barriers();
+}
+
+template <ja_dtype TYPE, bool A_TRANSPOSED, bool B_TRANSPOSED>
+DEVICE void gemm(const params &p) {
+  fitted_shared &shared = shared_from_register();
+  const int warp = warp_index();
+  ja_let_next_start();
+  if (warp == 0) set_up_barriers(p, shared);
+  if (warp == A_LOADER) prefetch_map(p.a_map);
+  if (warp == B_LOADER) prefetch_map(p.b_map);
+  cluster_arrive();
+
+  if (warp >= CONSUMER_WARPS) {
+    shrink_registers<24>();
+    if (warp == PLANNER) {
+      post_jobs(p, shared);
+    } else {
+      cluster_wait();
+      if (warp == A_LOADER) load<A_TRANSPOSED, A_PANELS>(p, shared, feed_of_a(p));
+      if (warp == B_LOADER) load<B_TRANSPOSED, B_PANELS>(p, shared, feed_of_b(p));
+    }
+    ja_wait_for_previous();
+  } else {
+    grow_registers<240>();
+    cluster_wait();
+    if (warp == 1 && p.cut.whole > 0 && p.result.n >= p.cut.width) prefetch_map(p.inner);
+    if (warp == 2 && p.cut.whole > 0 && p.result.n % p.cut.width) prefetch_map(p.edge);
+    if (warp == 3 && p.cut.split > 0) prefetch_map(p.parts);
+    ja_wait_for_previous();
+    if (warp < multiplying_warps(p))
+      multiply_jobs<TYPE, A_TRANSPOSED, B_TRANSPOSED>(p, shared, warp);
+  }
+}
+
+#define DEFINE(name, ...)                                                  \
+  extern "C" __global__ __launch_bounds__(JA_HOPPER_THREADS, 1) void name( \
+      const __grid_constant__ params p) {                                  \
+    gemm<__VA_ARGS__>(p);                                                  \
+  }
 JA_FITTED_VARIANTS(DEFINE)

@@ -6,8 +6,8 @@
 
 enum {
   JA_FITTED_RING_BYTES = 194 * 1024,  // all that the staging strips and the barriers leave
-  JA_FITTED_MAX_STAGES = 10,          // as many of the narrowest as fit there
-  JA_JOIN_ROWS = 8,                   // in a block of the kernel that adds parts: one to a warp
+  JA_FITTED_MAX_STAGES = 16,
+  JA_JOIN_ROWS = 8,  // in a block of the kernel that adds parts: one to a warp
 };
 
 // Matrices whose rows are whole aligned vectors. Strides count elements, and may be 0.
@@ -26,10 +26,12 @@ typedef struct ja_fitted_result {
   int32_t m, n;
 } ja_fitted_result;
 
-// A stage holds two boxes of a and then those of b. Each has that many lines of 128 bytes.
+// An operand's place in a stage, in bytes. Blocks that share it each load, for all, an equal part
+// of every panel's lines.
 typedef struct ja_fitted_operand {
-  int32_t boxes, box_lines;
-  bool batched;  // otherwise all products share one matrix
+  uint32_t offset, bytes;
+  bool batched;      // otherwise all products share one matrix
+  uint16_t sharers;  // the mask of the blocks that share the first block's
 } ja_fitted_operand;
 
 // The maps of results have axes (column in the tile, row, tile's column, product), so that they
@@ -42,24 +44,26 @@ typedef struct ja_fitted_params {
   ja_gemm_cut cut;
   ja_fitted_operand a, b;
   int32_t stages, stage_bytes;
+  bool streams;  // L2 gives the result up first
 } ja_fitted_params;
 
 typedef struct ja_join_params {
-  const float *parts;  // [splits, split pairs, 2, 128, width], written where out has elements
+  const float
+      *parts;  // [splits, split, tiles of a patch, height, width], written where out has elements
   ja_fitted_result result;
   ja_gemm_cut cut;
 } ja_join_params;
 
-// Name, type, and whether a and b are transposed.
-#define JA_FITTED_VARIANTS(X)                      \
-  X(ja_gemm_fitted_bf16_kk, JA_BF16, false, false) \
-  X(ja_gemm_fitted_bf16_kn, JA_BF16, false, true)  \
-  X(ja_gemm_fitted_bf16_mk, JA_BF16, true, false)  \
-  X(ja_gemm_fitted_bf16_mn, JA_BF16, true, true)   \
-  X(ja_gemm_fitted_f16_kk, JA_F16, false, false)   \
-  X(ja_gemm_fitted_f16_kn, JA_F16, false, true)    \
-  X(ja_gemm_fitted_f16_mk, JA_F16, true, false)    \
-  X(ja_gemm_fitted_f16_mn, JA_F16, true, true)
+// Name, type, and whether a and b are transposed: contiguous along M or N rather than K.
+#define JA_FITTED_VARIANTS(X)               \
+  X(ja_gemm_bf16_kk, JA_BF16, false, false) \
+  X(ja_gemm_bf16_kn, JA_BF16, false, true)  \
+  X(ja_gemm_bf16_mk, JA_BF16, true, false)  \
+  X(ja_gemm_bf16_mn, JA_BF16, true, true)   \
+  X(ja_gemm_f16_kk, JA_F16, false, false)   \
+  X(ja_gemm_f16_kn, JA_F16, false, true)    \
+  X(ja_gemm_f16_mk, JA_F16, true, false)    \
+  X(ja_gemm_f16_mn, JA_F16, true, true)
 
 #define JA_JOIN_VARIANTS(X)     \
   X(ja_gemm_join_bf16, JA_BF16) \

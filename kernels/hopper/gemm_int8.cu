@@ -33,5 +33,5 @@ struct int8_work : dense_tiles {
 
 GEMM_KERNEL ja_gemm_rows_i8(const __grid_constant__ ja_gemm_scaled_params p) {
   if (p.unless && *p.unless) return;
-  run_dense<uint32_t, false, false>(p.gemm, [&](int warp) { return int8_work{{p.gemm, warp}, p}; });
+  run_dense<uint32_t>(p.gemm, [&](int warp) { return int8_work{{p.gemm, warp}, p}; });
 }

@@ -12,7 +12,7 @@ DEVICE float4 add_parts(const float *first, int count, int64_t stride) {
     return __ldcg(reinterpret_cast<const float4 *>(first + i * stride));
   };
   float4 total = part(0);
-  _Pragma("unroll 4") for (int i = 1; i < count; ++i) {
+  _Pragma("unroll 8") for (int i = 1; i < count; ++i) {
     const float4 next = part(i);
     total = {total.x + next.x, total.y + next.y, total.z + next.z, total.w + next.w};
   }
@@ -35,13 +35,13 @@ template <ja_dtype TYPE>
 DEVICE void join(const ja_join_params &p) {
   ja_let_next_start();
   const ja_gemm_cut &cut = p.cut;
-  const int line = blockIdx.x * JA_JOIN_ROWS + threadIdx.x / WARP, block = line / JA_GEMM_TILE_M;
-  const ja_gemm_tile tile =
-      ja_tile_at(&cut, cut.whole + block / JA_GEMM_CLUSTER, block % JA_GEMM_CLUSTER);
-  const int row = tile.row * JA_GEMM_TILE_M + line % JA_GEMM_TILE_M, left = tile.column * cut.width;
+  const int line = blockIdx.x * JA_JOIN_ROWS + threadIdx.x / WARP, block = line / cut.height;
+  const int tiles = ja_patch_tiles(&cut);
+  const ja_gemm_corner tile = ja_corner_of(&cut, cut.whole + block / tiles, block % tiles);
+  const int row = tile.row + line % cut.height, left = tile.column;
   const int columns = row < p.result.m ? min(cut.width, p.result.n - left) : 0;
   const float *parts = p.parts + int64_t{line} * cut.width;
-  const int64_t stride = int64_t{cut.split} * JA_GEMM_CLUSTER * JA_GEMM_TILE_M * cut.width;
+  const int64_t stride = int64_t{cut.split} * tiles * cut.height * cut.width;
   ja_wait_for_previous();
   NO_UNROLL for (int column = lane_index() * QUAD; column < columns; column += WARP * QUAD) {
     finish_quad<TYPE>(p.result, {left + column, row, tile.product},

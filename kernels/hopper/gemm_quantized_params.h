@@ -31,7 +31,7 @@ typedef struct ja_gemm_scaled_params {
   X(ja_gemm_blocks_e5m2_e4m3, JA_SCALE_BLOCKS, JA_F8_E5M2, JA_F8_E4M3FN) \
   X(ja_gemm_blocks_e5m2, JA_SCALE_BLOCKS, JA_F8_E5M2, JA_F8_E5M2)
 
-// ja_gemm_bf16_if is ja_gemm_bf16_kk, unless the condition is zero.
+// ja_gemm_bf16_if does nothing if the condition is zero.
 typedef struct ja_gemm_if_params {
   ja_gemm_params gemm;
   const uint32_t *condition;

@@ -208,7 +208,7 @@ DEVICE void gemm(const params &p) {
   if (warp < consumers) prefetch_first_weights<TRANSPOSED>(p, own);
   __syncthreads();
   ja_wait_for_previous();
-  if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  if (SPLITS > 1) cluster_arrive();
   if (warp == consumers) {
     if (elect_one()) produce<TRANSPOSED>(p, own);
     return;
@@ -216,7 +216,7 @@ DEVICE void gemm(const params &p) {
   if (SPLITS > 1) {
     if (threadIdx.x == 0) barrier_expect(shared.inbox, inbox_bytes<SPLITS>(p, own));
     __syncwarp();
-    asm volatile("barrier.cluster.wait;" ::: "memory");  // every inbox is now ready
+    cluster_wait();  // every inbox is now ready
   }
 
   const outlet out = outlet_of(p, own);

@@ -7,32 +7,7 @@
 #include "hopper/gemm_swiglu_params.h"
 #include "hopper/gemm_whole.cuh"
 
-constexpr int SQUARES = 4, SQUARE_REGISTERS = STRIP_REGISTERS / SQUARES;
-
 typedef uint32_t square_registers[SQUARE_REGISTERS];
-
-DEVICE void write_square(uint32_t strip_address, int square, const square_registers &packed) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   square_address(strip_address, square)),
-               "r"(packed[0]), "r"(packed[1]), "r"(packed[2]), "r"(packed[3])
-               : "memory");
-}
-
-DEVICE void read_square(square_registers &packed, uint32_t strip_address, int square) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(packed[0]), "=r"(packed[1]), "=r"(packed[2]), "=r"(packed[3])
-               : "r"(square_address(strip_address, square))
-               : "memory");
-}
-
-// Runs `stores()` in one lane, once the copy engine can see what the warp wrote to its strips.
-template <typename Stores>
-DEVICE void send_strips(Stores stores) {
-  fence_shared_for_async();
-  __syncwarp();
-  if (elect_one()) stores();
-  __syncwarp();
-}
 
 DEVICE uint32_t staging_of(int warp, int index) {
   return shared_address(&shared_memory<gemm_shared>().staging[warp][index]);
@@ -85,10 +60,13 @@ static_assert(B_PANELS == 2 * HALVES && STAGING_STRIPS == 2);
 template <bool TRANSPOSED>
 DEVICE void load_gates_and_ups(const ja_swiglu_params &p, gemm_shared &shared) {
   cursor<STAGES> at;
-  for (int tile = first_tile(); tile < p.gemm.rows * p.gemm.columns; tile += tile_stride()) {
+  bool backwards = false;
+  for (int tile = first_tile(); tile < p.gemm.rows * p.gemm.columns;
+       tile += tile_stride(), backwards ^= true) {
     const int2 corner = tile_corner(p.gemm, tile);
     const int half = cluster_rank(), n = corner.x / 2 + half * JA_PANEL;
-    for (int k = 0; k < p.gemm.k_steps * JA_GEMM_TILE_K; k += JA_GEMM_TILE_K) {
+    for (int step = 0; step < p.gemm.k_steps; ++step) {
+      const int k = depth_at(step, p.gemm.k_steps, backwards);
       fill(shared.barriers, at, sizeof shared.stages[0], [&](int index, mbarrier &landed) {
         gemm_stage &stage = shared.stages[index];
         UNROLL for (int i = 0; i < A_PANELS; ++i) {
@@ -119,7 +97,8 @@ struct forward_work : half_arithmetic<TYPE, false, TRANSPOSED>, dense_tiles {
   // The two staging strips take turns, whether a half sends three strips or one.
   METHOD void send(const rounded_tile &finished, int half, int piece) const {
     const uint32_t *gates = &finished[2 * half * STRIP_REGISTERS], *ups = gates + STRIP_REGISTERS;
-    const int2 at = {finished_at.x / 2 + half * JA_PANEL, finished_at.y};
+    const passing_box<int2> at = {{finished_at.x / 2 + half * JA_PANEL, finished_at.y},
+                                  own.streams};
     const uint32_t staging = staging_of(warp, half);
     if (piece < 2) {
       if (!own.has_gate_and_up) return;
@@ -134,10 +113,7 @@ struct forward_work : half_arithmetic<TYPE, false, TRANSPOSED>, dense_tiles {
       const float2 u = unpack<TYPE>(ups[square * SQUARE_REGISTERS + i]);
       hidden[i] = pack<TYPE>(ja_gate(JA_GATING_SILU, g.x, u.x), ja_gate(JA_GATING_SILU, g.y, u.y));
     }
-    if (square == 0) {
-      wait_stores_read<STAGING_STRIPS - 1>();
-      __syncwarp();
-    }
+    if (square == 0) claim_strip<STAGING_STRIPS>();
     write_square(staging, square, hidden);
     if (square == SQUARES - 1) send_strips([&] { store_box(p.out, staging, at); });
   }
@@ -183,22 +159,22 @@ struct backward_work : half_arithmetic<TYPE, false, TRANSPOSED>, dense_tiles {
     const int slow = steps() >= 2 * PIECES, index = step >> slow;
     if (step & slow || index >= PIECES) return;
     const int panel = index / PANEL_PIECES, piece = index % PANEL_PIECES;
-    const int2 at = {finished_at.x + panel * JA_PANEL, finished_at.y};
+    const passing_box<int2> box = {{finished_at.x + panel * JA_PANEL, finished_at.y}, own.streams};
     const uint32_t gates = staging_of(warp, 0), ups = staging_of(warp, 1);
 
     if (piece == FETCH) {
       wait_stores_read<0>();
       if (elect_one()) {
         barrier_expect(fetched(), 2 * sizeof(strip));
-        load_box(gates, own.gate, fetched(), at);
-        load_box(ups, own.up, fetched(), at);
+        load_box(gates, own.gate, fetched(), box.at);
+        load_box(ups, own.up, fetched(), box.at);
       }
       __syncwarp();
       UNROLL for (int i = STRIP_REGISTERS; i < B_PANELS * STRIP_REGISTERS; ++i) {
         if (i / STRIP_REGISTERS == panel) finished[i % STRIP_REGISTERS] = finished[i];
       }
     } else if (piece == SEND_HIDDEN) {
-      if (own.has_hidden) store_strip<STAGING_STRIPS>(p.out, at, finished, gates);
+      if (own.has_hidden) store_strip<STAGING_STRIPS>(p.out, box, finished, gates);
     } else if (piece >= FIRST_SQUARE) {
       if (piece == FIRST_SQUARE) barrier_wait(fetched(), panel % 2);
       UNROLL for (int square = 0; square < SQUARES; ++square) {
@@ -207,8 +183,8 @@ struct backward_work : half_arithmetic<TYPE, false, TRANSPOSED>, dense_tiles {
       }
       if (piece < SEND_HIDDEN - 1) return;
       send_strips([&] {
-        store_box(own.dgate, gates, at);
-        store_box(own.dup, ups, at);
+        store_box(own.dgate, gates, box);
+        store_box(own.dup, ups, box);
       });
     }
   }
@@ -238,7 +214,7 @@ DEVICE void backward(const ja_swiglu_backward_params &p) {
     for (mbarrier &fetched : shared.fetched) barrier_init(fetched, 1);
   }
   const auto load = [&](int loader) {
-    if (loader == 0) produce<false, TRANSPOSED>(p.gemm, shared);
+    if (loader == 0) produce<TRANSPOSED, true>(p.gemm, shared);
   };
   run_roles<24>(shared.barriers, 1, load, [&](int warp) INLINED {
     multiply_and_gate(shared, work{{}, {p.gemm, warp}, p});

@@ -10,13 +10,14 @@ typedef struct ja_swiglu_params {
   ja_gemm_params gemm;
   ja_tensor_map w_up, gate, up;
   bool has_gate_and_up;
+  bool streams;  // L2 gives the results up first
 } ja_swiglu_params;
 
 // `gemm` is dout by w_down. Its out is hidden, and not that product.
 typedef struct ja_swiglu_backward_params {
   ja_gemm_params gemm;
   ja_tensor_map gate, up, dgate, dup;
-  bool has_hidden;
+  bool has_hidden, streams;
 } ja_swiglu_backward_params;
 
 // The two directions' names, the type, and whether the weights are contiguous along H.

@@ -16,13 +16,7 @@ struct gemm_shared {
   ring<STAGES> barriers;
 };
 
-template <typename Shared>
-DEVICE auto &stage_at(Shared &shared, cursor<STAGES> at) {
-  return shared.stages[at.stage()];
-}
-
-// `first` may be another kind of cursor, with its own stage_at. `work` is a warp's view of the
-// block's tiles:
+// `work` is a warp's view of the block's tiles:
 //
 //   next()                   moves to the next tile, or says that there is none
 //   steps()                  its stages, at least one
@@ -30,15 +24,15 @@ DEVICE auto &stage_at(Shared &shared, cursor<STAGES> at) {
 //   finish()                 runs behind its last product, and makes it the finished tile
 //   round(rounded, sums)     makes 16-bit pairs of the finished tile's sums
 //   store(registers, part)   sends off a quarter of the finished tile, if there is one
-template <typename Sum, typename Shared, typename Work, typename Cursor = cursor<STAGES>>
-DEVICE void multiply_tiles(Shared &shared, int warp, Work work, Cursor first = {}) {
+template <typename Sum, typename Shared, typename Work>
+DEVICE void multiply_tiles(Shared &shared, int warp, Work work) {
   Sum sums[ACCUMULATORS] = {};
   rounded_tile finished;
-  Cursor reading = first, releasing = first;
+  cursor<STAGES> reading, releasing;
 
   // One batch stays in flight while the stage of the one before is released.
   const auto multiply = [&](int step) INLINED {
-    auto &stage = stage_at(shared, reading);
+    auto &stage = shared.stages[reading.stage()];
     wait_full(shared.barriers, reading);
     advance(reading);
     work.start(sums, shared_address(&stage.a[warp / 4]), shared_address(stage.b), step > 0);
@@ -105,11 +99,11 @@ struct dense_tiles {
 };
 
 // Runs the block of a dense product. `work_of(warp)` makes each multiplying warp's Work.
-template <typename Sum, bool A_TRANSPOSED, bool B_TRANSPOSED, typename WorkOf>
+template <typename Sum, typename WorkOf>
 DEVICE void run_dense(const ja_gemm_params &p, WorkOf work_of) {
   gemm_shared &shared = shared_memory<gemm_shared>();
   const auto load = [&](int loader) {
-    if (loader == 0) produce<A_TRANSPOSED, B_TRANSPOSED>(p, shared);
+    if (loader == 0) produce(p, shared);
   };
   run_roles(shared.barriers, 1, load,
             [&](int warp) { multiply_tiles<Sum>(shared, warp, work_of(warp)); });

@@ -80,9 +80,10 @@ struct posted_tiles {
   // The shuffles let what follows from a tile stay in uniform registers.
   METHOD bool next() {
     const grouped_tile got = receive(shared_memory<grouped_shared>().tiles, at);
-    const auto same = [](int value) { return __shfl_sync(ALL_LANES, value, 0); };
-    tile = {
-        same(got.group), same(got.first), same(got.rows), {same(got.corner.x), same(got.corner.y)}};
+    tile = {uniform(got.group),
+            uniform(got.first),
+            uniform(got.rows),
+            {uniform(got.corner.x), uniform(got.corner.y)}};
     return tile.group >= 0;
   }
 };

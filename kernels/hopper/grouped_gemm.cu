@@ -111,7 +111,9 @@ struct grouped_work : posted_tiles {
   METHOD int steps() const { return p.k_steps; }
 
   METHOD void start(float (&sums)[ACCUMULATORS], uint32_t a, uint32_t b, bool add) const {
-    start_narrow_product<TYPE, TRANSPOSED>(sums, a, b, width_of(tile.rows), add);
+    with_width(width_of(tile.rows), [&](auto width) INLINED {
+      start_narrow_product<TYPE, width.value, TRANSPOSED>(sums, a, b, add);
+    });
   }
 
   METHOD void finish() {

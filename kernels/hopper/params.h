@@ -29,15 +29,4 @@ typedef struct ja_gemm_params {
   int32_t k_steps;
 } ja_gemm_params;
 
-// Name, type, and whether a and b are transposed: contiguous along M or N rather than K.
-#define JA_GEMM_VARIANTS(X)                 \
-  X(ja_gemm_bf16_kk, JA_BF16, false, false) \
-  X(ja_gemm_bf16_kn, JA_BF16, false, true)  \
-  X(ja_gemm_bf16_mk, JA_BF16, true, false)  \
-  X(ja_gemm_bf16_mn, JA_BF16, true, true)   \
-  X(ja_gemm_f16_kk, JA_F16, false, false)   \
-  X(ja_gemm_f16_kn, JA_F16, false, true)    \
-  X(ja_gemm_f16_mk, JA_F16, true, false)    \
-  X(ja_gemm_f16_mn, JA_F16, true, true)
-
 #endif

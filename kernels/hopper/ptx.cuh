@@ -49,6 +49,16 @@ DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
+// For all of a converged warp. It tells the compiler that the lanes hold the same value.
+template <typename Value>
+DEVICE Value uniform(Value value) {
+  return __shfl_sync(ALL_LANES, value, 0);
+}
+
+// The halves of a sync that orders nothing but publish_barriers, and so waits for no store.
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
@@ -95,6 +105,16 @@ DEVICE void barrier_wait(mbarrier &barrier, uint32_t parity) {
       "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
       "  @!done bra again; }" ::"r"(shared_address(&barrier)),
       "r"(parity)
+      : "memory");
+}
+
+// The same for a long wait, through which polling would burn power.
+DEVICE void barrier_doze(mbarrier &barrier, uint32_t parity) {
+  constexpr int NANOSECONDS = 1000000;
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1, %2;"
+      "  @!done bra again; }" ::"r"(shared_address(&barrier)),
+      "r"(parity), "n"(NANOSECONDS)
       : "memory");
 }
 
@@ -167,6 +187,37 @@ DEVICE void store_box(const ja_tensor_map &map, uint32_t from, int4 at) {
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
       "cp.async.bulk.commit_group;" ::"l"(&map),
       "r"(from), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
+      : "memory");
+}
+
+// Coordinates, and whether L2 should give the box up first.
+template <typename Coordinates>
+struct passing_box {
+  Coordinates at;
+  bool streams;
+};
+
+DEVICE uint64_t cache_policy(bool streams) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+  return streams ? first : normal;
+}
+
+DEVICE void store_box(const ja_tensor_map &map, uint32_t from, passing_box<int2> box) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%2, %3}], [%1], %4; cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(from), "r"(box.at.x), "r"(box.at.y), "l"(cache_policy(box.streams))
+      : "memory");
+}
+
+DEVICE void store_box(const ja_tensor_map &map, uint32_t from, passing_box<int4> box) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%2, %3, %4, %5}], [%1], %6; cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(from), "r"(box.at.x), "r"(box.at.y), "r"(box.at.z), "r"(box.at.w),
+      "l"(cache_policy(box.streams))
       : "memory");
 }
 

@@ -28,20 +28,32 @@ constexpr int WIDTH_STEP = 16;
   X(16) X(32) X(48) X(64) X(80) X(96) X(112) X(128) \
   X(144) X(160) X(176) X(192) X(208) X(224) X(240) X(256)
 
-// Starts a product one panel deep, as one batch. `width` is a multiple of WIDTH_STEP.
-template <ja_dtype TYPE, bool A_TRANSPOSED, bool B_TRANSPOSED = false>
-DEVICE void start_narrow_product(float (&d)[128], uint32_t a, uint32_t b, int width, bool add) {
-#define CASE(n)                                                                                \
-  case n / WIDTH_STEP:                                                                         \
-    mma_begin();                                                                               \
-    UNROLL for (int step = 0; step < JA_PANEL / MMA_K; ++step) {                               \
-      WGMMA("m64n" #n "k16", WIDTH_##n, "%128", "%129, %130, add, 1, 1, %131, %132",           \
-            BIND_128 : "r"(int{add || step > 0}), "l"(operand<JA_PANEL, A_TRANSPOSED>(a, step)), \
-            "l"(operand<JA_PANEL, B_TRANSPOSED>(b, step)), "n"(int{A_TRANSPOSED}),             \
-            "n"(int{B_TRANSPOSED}));                                                           \
-    }                                                                                          \
-    mma_commit();                                                                              \
-    break;
+// Starts a product one panel deep, as one batch.
+template <ja_dtype TYPE, int WIDTH, bool A_TRANSPOSED, bool B_TRANSPOSED = false>
+DEVICE void start_narrow_product(float (&d)[128], uint32_t a, uint32_t b, bool add) {
+#define IF_WIDTH(n)                                                                          \
+  if constexpr (WIDTH == n) {                                                                \
+    WGMMA("m64n" #n "k16", WIDTH_##n, "%128", "%129, %130, add, 1, 1, %131, %132",           \
+          BIND_128 : "r"(int{add || step > 0}), "l"(operand<JA_PANEL, A_TRANSPOSED>(a, step)), \
+          "l"(operand<JA_PANEL, B_TRANSPOSED>(b, step)), "n"(int{A_TRANSPOSED}),             \
+          "n"(int{B_TRANSPOSED}));                                                           \
+  }
+  mma_begin();
+  UNROLL for (int step = 0; step < JA_PANEL / MMA_K; ++step) { WIDTHS(IF_WIDTH) }
+  mma_commit();
+#undef IF_WIDTH
+}
+
+template <int WIDTH>
+struct known_width {
+  static constexpr int value = WIDTH;
+};
+
+// Calls `body` with the known_width of a multiple of WIDTH_STEP. The jump takes as long as a narrow
+// product, so a loop belongs inside it.
+template <typename Body>
+DEVICE void with_width(int width, Body body) {
+#define CASE(n) case n / WIDTH_STEP: body(known_width<n>{}); break;
   switch (width / WIDTH_STEP) {
     WIDTHS(CASE)
     default: __builtin_unreachable();

@@ -1,5 +1,6 @@
 // The backward pass of RMSNorm and LayerNorm. A thread owns the same columns of every row that it
 // meets, so its shares of dgamma and dbeta stay on the chip until the end.
+#include "common/overlap.h"
 #include "portable/norm_gradient.h"
 
 enum { KEPT = JA_NORM_BACKWARD_KEPT, MAX_KEPT = JA_NORM_WIDE_KEPT };
@@ -165,6 +166,7 @@ DEVICE void measure(const params *p, variant v) {
 #define DEFINE_ONE(name, body, kept, in_parts, centers, type, aligned)            \
   KERNEL(JA_NORM_MAX_THREADS) name(const params p) {                              \
     const variant v = {format_of(type, aligned), kept, in_parts, centers, false}; \
+    ja_take_turn();                                                               \
     body(&p, v);                                                                  \
   }
 #define DEFINE_BOTH(suffix, body, kept, in_parts, ...)                                \
@@ -181,6 +183,7 @@ JA_NORM_WIDE_VARIANTS(DEFINE_WIDE)
 
 KERNEL(JA_SUM_THREADS) ja_sum_partials(const ja_sum_partials_params p) {
   SHARED float sums[JA_SUM_THREADS];
+  ja_take_turn();
   const bool second = block_index() >= p.blocks_each;
   const ja_rows partials = second ? p.partials[1] : p.partials[0];
   const uint32_t columns = 1U << p.column_bits, slices = JA_SUM_THREADS >> p.column_bits;

@@ -1,4 +1,5 @@
 // Rotary position embedding and its tables.
+#include "common/overlap.h"
 #include "portable/packet.h"
 
 DEVICE void rotate(float *a, float *b, float cos_value, float sin_value) {
@@ -61,8 +62,11 @@ DEVICE void rope(const ja_rope_params *p, format f) {
   store_packet(f, out, second, p->passing, loaded[1]);
 }
 
-#define DEFINE(name, type, aligned) \
-  KERNEL(JA_BLOCK) name(const ja_rope_params p) { rope(&p, format_of(type, aligned)); }
+#define DEFINE(name, type, aligned)               \
+  KERNEL(JA_BLOCK) name(const ja_rope_params p) { \
+    ja_take_turn();                               \
+    rope(&p, format_of(type, aligned));           \
+  }
 JA_ROPE_VARIANTS(DEFINE)
 
 KERNEL(JA_BLOCK) ja_fill_rope_tables(const ja_rope_tables_params p) {

@@ -1,9 +1,11 @@
 // Softmax and its gradient.
 #include "portable/softmax.h"
+#include "common/overlap.h"
 
 #define DEFINE_ONE(name, type, aligned, in_parts, kept, backward)                  \
   SWEEP_KERNEL name(const params p) {                                              \
     const variant v = {format_of(type, aligned), kept, in_parts, false, backward}; \
+    ja_take_turn();                                                                \
     sweep(&p, v);                                                                  \
   }
 #define DEFINE(suffix, ...)                           \

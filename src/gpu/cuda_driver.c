@@ -173,8 +173,11 @@ ja_status ja_gpu_launch_clusters(const ja_gpu *gpu, ja_gpu_function *function, j
                                  const void *params) {
   void *kernel = NULL, *parameter = (void *)params;
   JA_TRY(ready_for_clusters(gpu, function, grid, &kernel));
-  ja_cuda_launch_attribute size;
-  const ja_cuda_launch config = describe_clusters(grid, gpu->stream, &size);
+  ja_cuda_launch_attribute attributes[] = {{0}, {CUDA_LAUNCH_PROGRAMMATIC_SERIALIZATION, {1}}};
+  ja_cuda_launch config = describe_clusters(grid, gpu->stream, attributes);
+  config.attribute_count += function->starts_early;
+  // Lone blocks start sooner as no cluster.
+  if (grid.blocks == 1) ++config.attributes, --config.attribute_count;
   return ja_cuda_check(ja_cuda.launch(&config, kernel, &parameter, NULL), "launching",
                        function->name);
 }

@@ -5,7 +5,7 @@
 #include "jax_aiter/core.h"
 
 typedef struct ja_gpu_image {
-  const char *module;  // its source under kernels/, without the suffix: "hopper/gemm"
+  const char *module;  // its source under kernels/, without the suffix: "hopper/mla"
   ja_backend backend;
   int arch;  // CUDA's 90 holds machine code for 9.0; its 80 holds that for 8.x, and PTX for the
              // rest

@@ -10,17 +10,18 @@
 enum { PROBLEMS = 200 };
 
 static bool covers_once(const ja_gemm_problem *problem, const ja_gemm_cut *cut) {
-  const int64_t rows = ja_ceil_div(problem->m, JA_GEMM_TILE_M);
+  const int64_t rows = ja_ceil_div(problem->m, cut->height);
   const int64_t columns = ja_ceil_div(problem->n, cut->width);
   const int64_t tiles = problem->products * rows * columns;
   int32_t *steps_done = calloc((size_t)tiles, sizeof *steps_done);
   bool right = steps_done != NULL;
-  for (int32_t i = 0; right && i < JA_GEMM_CLUSTER * ja_count_jobs(cut); ++i) {
-    const ja_gemm_job job = ja_job_at(cut, i / JA_GEMM_CLUSTER);
-    const ja_gemm_tile tile = ja_tile_at(cut, job.pair, i % JA_GEMM_CLUSTER);
+  for (int32_t i = 0; right && i < ja_patch_tiles(cut) * ja_count_jobs(cut); ++i) {
+    const ja_gemm_job job = ja_job_at(cut, i / ja_patch_tiles(cut));
+    const ja_gemm_corner tile = ja_corner_of(cut, job.patch, i % ja_patch_tiles(cut));
+    const int64_t row = tile.row / cut->height, column = tile.column / cut->width;
     right = job.steps > 0 && tile.product < problem->products;
-    if (!right || tile.row >= rows || tile.column >= columns) continue;
-    int32_t *done = &steps_done[(tile.product * rows + tile.row) * columns + tile.column];
+    if (!right || row >= rows || column >= columns) continue;
+    int32_t *done = &steps_done[(tile.product * rows + row) * columns + column];
     right = *done == job.first_step;
     *done += job.steps;
   }
@@ -40,7 +41,8 @@ int main(void) {
     ja_gemm_problem problem = {.products = 1 + i % 3, .most_part_bytes = INT64_MAX};
     problem.m = draw_length(&random), problem.n = draw_length(&random);
     problem.k = draw_length(&random);
-    problem.clusters = i % 4 ? JA_H100_CLUSTERS : 1 + (int32_t)below(&random, 80);
+    problem.processors = i % 4 ? JA_H100_PROCESSORS : 8 + (int32_t)below(&random, 160);
+    problem.b_transposed = i % 5 == 0;
     ja_gemm_cut cuts[JA_MAX_CUTS];
     const int count = ja_list_gemm_cuts(&problem, cuts);
     for (const ja_gemm_cut *cut = cuts; cut < cuts + count; ++cut) {

@@ -11,11 +11,17 @@ ja_gemm_params ja_gemm_tiles(int64_t m, int64_t n);
 // The launch of the main loop on that many cluster tiles.
 ja_gpu_grid ja_gemm_grid(const ja_gpu *gpu, int64_t tiles);
 
-// Describes placed 16-bit operands, whose product has that depth, to the main loop, and gives its
-// launch.
+// Describes placed 16-bit operands to the main loop, and gives its launch. a is [M, K], and the
+// result has that many columns.
+ja_status ja_tile_factors(const ja_gpu *gpu, const ja_tensor *a, const ja_tensor *b,
+                          int64_t columns, ja_gemm_params *params, ja_gpu_grid *grid);
+
+// The same with the result too.
 ja_status ja_tile_gemm(const ja_gpu *gpu, const ja_tensor *out, const ja_tensor *a,
-                       const ja_tensor *b, int64_t depth, ja_gemm_params *params,
-                       ja_gpu_grid *grid);
+                       const ja_tensor *b, ja_gemm_params *params, ja_gpu_grid *grid);
+
+// Whether the next kernel would not find a result in L2 anyway, so that the operands should stay.
+bool ja_outgrows_l2(const ja_tensor *result);
 
 // ja_hopper_gemm_scaled's launch. A product of int8 needs no workspace if every row is in whole
 // vectors. It is left out if `unless` points to a word on the device that is not zero.

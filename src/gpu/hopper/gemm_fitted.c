@@ -1,8 +1,8 @@
-#include "gpu/hopper/gemm_fitted.h"
-
+// The launch plan of the 16-bit GEMM for any shape. A single product is a batch of one.
 #include "core/gemm_batch.h"
 #include "gpu/gpu.h"
 #include "gpu/hopper/gemm.h"
+#include "gpu/hopper/gemm_cost.h"
 #include "gpu/portable/gemm_layout.h"
 #include "hopper/gemm_fitted_params.h"
 
@@ -25,21 +25,21 @@ static ja_tensor batch_of_one(const ja_tensor *matrix) {
                      {0, matrix->strides[0], matrix->strides[1]}};
 }
 
-ja_gemm_batched_args ja_as_batch(const ja_gemm_args *args) {
+static ja_gemm_batched_args as_batch(const ja_gemm_args *args) {
   return (ja_gemm_batched_args){.out = batch_of_one(&args->out),
                                 .a = batch_of_one(&args->a),
                                 .b = batch_of_one(&args->b),
                                 .alpha = 1};
 }
 
-ja_status ja_check_fitted(const ja_gemm_batched_args *args) {
+static ja_status check(const ja_gemm_batched_args *args) {
   const ja_gemm_args first = ja_product_at(args, 0);
   if (ja_has_f32_operand(&first) || ja_is_skinny(&first) || first.a.shape[1] == 0) {
     return ja_fail(JA_UNSUPPORTED, "hopper takes only 16-bit operands, with many rows and a depth");
   }
   JA_TRY(ja_check_gemm_size(&first.out, first.a.shape[1]));
   const ja_gemm_params tiles = ja_gemm_tiles(first.out.shape[0], first.out.shape[1]);
-  if (args->out.shape[0] > JA_MAX_PAIRS / ((int64_t)tiles.rows * tiles.columns)) {
+  if (args->out.shape[0] > JA_MAX_PATCHES / ((int64_t)tiles.rows * tiles.columns)) {
     return ja_fail(JA_UNSUPPORTED, "the batch has over 2^30 tiles; split the call");
   }
   return ja_ok();
@@ -50,21 +50,24 @@ static bool is_transposed(const ja_tensor *batch) {
   return ja_is_transposed(&first);
 }
 
-ja_gemm_problem ja_problem_of(const ja_gemm_batched_args *args) {
+// A plan has no device, so it takes the card for an H100.
+static ja_gemm_problem problem_of(const ja_gemm_batched_args *args) {
   return (ja_gemm_problem){.products = args->out.shape[0],
                            .m = args->out.shape[1],
                            .n = args->out.shape[2],
                            .k = args->a.shape[2],
+                           .a_transposed = is_transposed(&args->a),
                            .b_transposed = is_transposed(&args->b),
                            .f32_out = args->out.dtype == JA_F32,
-                           .clusters = JA_H100_CLUSTERS,
+                           .processors = JA_H100_PROCESSORS,
                            .most_part_bytes = INT64_MAX};
 }
 
 // ---- The workspace ----
 
 typedef struct layout {
-  ja_operand a, b, c, out;  // each with its contiguous axis last
+  ja_operand a, b, c, out;   // each with its contiguous axis last
+  int32_t a_lines, b_lines;  // of each panel in a stage
   float *parts;
   ja_gpu_function *function;
 } layout;
@@ -80,6 +83,8 @@ static layout lay_out(const ja_gemm_batched_args *args, const ja_gemm_cut *cut,
   layout at = {
       .function =
           &variants[args->a.dtype == JA_F16][is_transposed(&args->a)][is_transposed(&args->b)]};
+  at.a_lines = is_transposed(&args->a) ? JA_PANEL : cut->height;
+  at.b_lines = is_transposed(&args->b) ? JA_PANEL : cut->width;
   at.a = ja_place_factors(&args->a, is_transposed(&args->a), false, workspace);
   at.b = ja_place_factors(&args->b, is_transposed(&args->b), false, workspace);
   if (args->beta != 0) {
@@ -88,13 +93,6 @@ static layout lay_out(const ja_gemm_batched_args *args, const ja_gemm_cut *cut,
   at.out = ja_place_operand(args->out, true, workspace);
   at.parts = ja_arena_take(workspace, ja_part_bytes(cut));
   return at;
-}
-
-ja_status ja_plan_cut(const ja_gemm_batched_args *args, const ja_gemm_cut *cut, ja_plan *plan) {
-  ja_arena workspace = {0};
-  plan->kernel = lay_out(args, cut, &workspace).function->name;
-  plan->workspace_bytes = ja_arena_bytes(&workspace);
-  return ja_ok();
 }
 
 // ---- The parameters ----
@@ -126,8 +124,8 @@ static ja_status map_all(ja_fitted_params *p, const layout *at) {
   const int64_t width = p->cut.width, tiles = p->result.n / width, rest = p->result.n % width;
   const int64_t part_rows = ja_part_bytes(&p->cut) / (width * (int64_t)sizeof(float));
   const ja_tensor parts = {at->parts, JA_F32, 3, {1, part_rows, width}, {0, width, 1}};
-  JA_TRY(map_factor(&p->a_map, &at->a.placed, p->a.box_lines));
-  JA_TRY(map_factor(&p->b_map, &at->b.placed, p->b.box_lines));
+  JA_TRY(map_factor(&p->a_map, &at->a.placed, at->a_lines / p->cut.across));
+  JA_TRY(map_factor(&p->b_map, &at->b.placed, at->b_lines / p->cut.down));
   JA_TRY(map_tiles(&p->inner, &at->out.placed, 0, width, tiles));
   JA_TRY(map_tiles(&p->edge, &at->out.placed, tiles * width, rest, 1));
   return map_tiles(&p->parts, &parts, 0, width, part_rows > 0);
@@ -138,12 +136,18 @@ static ja_fitted_matrices matrices_of(const ja_tensor *batch) {
                               batch->shape[1] > 1 ? batch->strides[1] : 0, batch->dtype};
 }
 
+static uint16_t mask_of(int32_t blocks, int32_t stride) {
+  uint16_t mask = 0;
+  for (int32_t i = 0; i < blocks; ++i) mask |= 1U << i * stride;
+  return mask;
+}
+
 static ja_fitted_params params_of(const ja_gemm_batched_args *args, const ja_gemm_cut *cut,
                                   const layout *at) {
-  const ja_gemm_problem problem = ja_problem_of(args);
-  const int32_t b_lines = ja_lines_of_b(&problem, cut->width);
-  const int32_t b_box_lines = problem.b_transposed ? JA_PANEL : b_lines / JA_GEMM_CLUSTER;
-  const int32_t stage_bytes = (JA_GEMM_TILE_M + b_lines) * LINE_BYTES;
+  const ja_gemm_problem problem = problem_of(args);
+  const int32_t a_bytes = cut->height * LINE_BYTES;
+  const int32_t b_bytes = ja_lines_of_b(&problem, cut->width) * LINE_BYTES;
+  const int32_t stage_bytes = a_bytes + b_bytes;
   return (ja_fitted_params){
       .result = {.out = matrices_of(&at->out.placed),
                  .c = matrices_of(&at->c.placed),
@@ -154,22 +158,24 @@ static ja_fitted_params params_of(const ja_gemm_batched_args *args, const ja_gem
                  .m = (int32_t)problem.m,
                  .n = (int32_t)problem.n},
       .cut = *cut,
-      .a = {JA_GEMM_TILE_M / JA_PANEL, JA_PANEL, at->a.placed.shape[0] > 1},
-      .b = {b_lines / b_box_lines, b_box_lines, at->b.placed.shape[0] > 1},
+      .a = {0, (uint32_t)a_bytes, at->a.placed.shape[0] > 1, mask_of(cut->across, cut->down)},
+      .b = {(uint32_t)a_bytes, (uint32_t)b_bytes, at->b.placed.shape[0] > 1, mask_of(cut->down, 1)},
       .stages = ja_min32(JA_FITTED_RING_BYTES / stage_bytes, JA_FITTED_MAX_STAGES),
-      .stage_bytes = stage_bytes};
+      .stage_bytes = stage_bytes,
+      .streams = ja_outgrows_l2(&args->out)};
 }
 
 // ---- The launches ----
 
 static ja_status join_parts(const ja_gpu *gpu, ja_dtype type, const ja_join_params *params) {
-  const int64_t rows = (int64_t)params->cut.split * JA_GEMM_CLUSTER * JA_GEMM_TILE_M;
+  const int64_t rows =
+      (int64_t)params->cut.split * ja_patch_tiles(&params->cut) * params->cut.height;
   const ja_gpu_grid grid = {rows / JA_JOIN_ROWS, JA_JOIN_ROWS * gpu->wave, 0};
   return ja_gpu_launch(gpu, &joins[type == JA_F16], grid, params);
 }
 
-ja_status ja_enqueue_cut(const ja_gpu *gpu, const ja_gemm_batched_args *args,
-                         const ja_gemm_cut *cut) {
+static ja_status enqueue_cut(const ja_gpu *gpu, const ja_gemm_batched_args *args,
+                             const ja_gemm_cut *cut) {
   ja_arena workspace = gpu->workspace;
   const layout at = lay_out(args, cut, &workspace);
   ja_fitted_params params = params_of(args, cut, &at);
@@ -177,34 +183,49 @@ ja_status ja_enqueue_cut(const ja_gpu *gpu, const ja_gemm_batched_args *args,
   JA_TRY(ja_stage_in(gpu, &at.a));
   JA_TRY(ja_stage_in(gpu, &at.b));
   JA_TRY(ja_stage_in(gpu, &at.c));
-  JA_TRY(ja_gpu_launch(gpu, at.function, ja_gemm_grid(gpu, ja_count_jobs(cut)), &params));
+  const ja_gpu_clusters grid = {
+      ja_min32(ja_count_jobs(cut), ja_count_clusters(cut, gpu->processors)), ja_patch_tiles(cut),
+      JA_HOPPER_THREADS, JA_HOPPER_SHARED_BYTES, JA_HOPPER_SHARED_BYTES};
+  JA_TRY(ja_gpu_launch_clusters(gpu, at.function, grid, &params));
   JA_TRY(join_parts(gpu, args->a.dtype, &(ja_join_params){at.parts, params.result, *cut}));
   return ja_stage_out(gpu, &at.out);
 }
 
-ja_status ja_plan_fitted(const ja_gemm_batched_args *args, ja_plan *plan) {
-  const ja_gemm_problem problem = ja_problem_of(args);
-  const ja_gemm_cut cut = ja_choose_gemm_cut(ja_gemm_costs, &problem);
-  return ja_plan_cut(args, &cut, plan);
+static ja_status plan_batch(ja_target target, const void *args, ja_plan *plan) {
+  (void)target;
+  JA_TRY(check(args));
+  const ja_gemm_problem problem = problem_of(args);
+  const ja_gemm_cut cut = ja_choose_gemm_cut(&problem);
+  ja_arena workspace = {0};
+  plan->kernel = lay_out(args, &cut, &workspace).function->name;
+  plan->workspace_bytes = ja_arena_bytes(&workspace);
+  return ja_ok();
 }
 
 // A card with another number of SMs gets the best cut for it that fits the plan's workspace.
-ja_status ja_enqueue_fitted(const ja_gpu *gpu, const void *args) {
-  ja_gemm_problem problem = ja_problem_of(args);
-  ja_gemm_cut cut = ja_choose_gemm_cut(ja_gemm_costs, &problem);
-  if (gpu->processors / JA_GEMM_CLUSTER != problem.clusters) {
-    problem.clusters = gpu->processors / JA_GEMM_CLUSTER;
+static ja_status enqueue_batch(const ja_gpu *gpu, const void *args) {
+  ja_gemm_problem problem = problem_of(args);
+  ja_gemm_cut cut = ja_choose_gemm_cut(&problem);
+  if (gpu->processors != problem.processors) {
+    problem.processors = gpu->processors;
     problem.most_part_bytes = ja_part_bytes(&cut);
-    cut = ja_choose_gemm_cut(ja_gemm_costs, &problem);
+    cut = ja_choose_gemm_cut(&problem);
   }
-  return ja_enqueue_cut(gpu, args, &cut);
+  return enqueue_cut(gpu, args, &cut);
 }
 
-static ja_status plan_batched(ja_target target, const void *args, ja_plan *plan) {
-  (void)target;
-  if (!JA_CANDIDATES) return ja_fail(JA_UNSUPPORTED, "hopper takes batches only as a candidate");
-  JA_TRY(ja_check_fitted(args));
-  return ja_plan_fitted(args, plan);
+JA_GPU_KERNEL(ja_hopper_gemm_batched, plan_batch, enqueue_batch);
+
+static ja_status plan_one(ja_target target, const void *args, ja_plan *plan) {
+  if (ja_is_skinny(args)) return ja_hopper_gemm_skinny.plan(target, args, plan);
+  const ja_gemm_batched_args batch = as_batch(args);
+  return plan_batch(target, &batch, plan);
 }
 
-JA_GPU_KERNEL(ja_hopper_gemm_batched, plan_batched, ja_enqueue_fitted);
+static ja_status run_one(const ja_context *context, const void *args) {
+  if (ja_is_skinny(args)) return ja_hopper_gemm_skinny.run(context, args);
+  const ja_gemm_batched_args batch = as_batch(args);
+  return ja_gpu_run(context, enqueue_batch, &batch);
+}
+
+const ja_kernel ja_hopper_gemm = {plan_one, run_one};

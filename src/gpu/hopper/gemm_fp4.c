@@ -7,7 +7,7 @@
 #include "gpu/portable/copy.h"
 #include "hopper/gemm_quantized_params.h"
 
-static ja_gpu_function dense_if = {.module = "hopper/gemm", .name = "ja_gemm_bf16_if"};
+static ja_gpu_function dense_if = {.module = "hopper/gemm_if", .name = "ja_gemm_bf16_if"};
 
 typedef struct layout {
   ja_fp4_layout stored;
@@ -62,8 +62,7 @@ static ja_status multiply_if_unfit(const ja_gpu *gpu, const layout *at) {
   const ja_gemm_args *dense = &at->stored.dense;
   ja_gemm_if_params params = {.condition = at->unfit.data};
   ja_gpu_grid grid;
-  JA_TRY(ja_tile_gemm(gpu, &at->out.placed, &dense->a, &dense->b, dense->a.shape[1], &params.gemm,
-                      &grid));
+  JA_TRY(ja_tile_gemm(gpu, &at->out.placed, &dense->a, &dense->b, &params.gemm, &grid));
   JA_TRY(ja_gpu_expand_mxfp4(gpu, &dense->a, &at->stored.a, params.condition));
   JA_TRY(ja_gpu_expand_mxfp4(gpu, &dense->b, &at->stored.b, params.condition));
   return ja_gpu_launch(gpu, &dense_if, grid, &params);

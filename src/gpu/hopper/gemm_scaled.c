@@ -85,7 +85,7 @@ ja_status ja_hopper_enqueue_scaled(const ja_gpu *gpu, const ja_gemm_scaled_args 
       .unless = unless,
   };
   ja_gpu_grid grid;
-  JA_TRY(ja_tile_gemm(gpu, &at.out.placed, &a, &b, a.shape[1], &params.gemm, &grid));
+  JA_TRY(ja_tile_gemm(gpu, &at.out.placed, &a, &b, &params.gemm, &grid));
   JA_TRY(ja_stage_in(gpu, &at.a));
   JA_TRY(ja_stage_in(gpu, &at.b));
   JA_TRY(ja_stage_in(gpu, &at.a_scale.operand));

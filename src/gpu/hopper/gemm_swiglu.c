@@ -11,7 +11,7 @@ typedef struct variant {
 } variant;
 
 #define FUNCTION(kernel) \
-  { .module = "hopper/gemm_swiglu", .name = #kernel }
+  { .module = "hopper/gemm_swiglu", .name = #kernel, .starts_early = true }
 #define ROW(forward, backward, type, transposed) \
   [(type) == JA_F16][transposed] = {FUNCTION(forward), FUNCTION(backward)},
 static variant variants[2][2] = {JA_SWIGLU_VARIANTS(ROW)};
@@ -27,7 +27,6 @@ static bool in_reach(ja_tensor tensor, bool whole_vectors) {
 
 // `product` has the shape of the call's outputs. `rows` are all its tensors of that shape.
 static ja_status check(const ja_gemm_args *product, const ja_tensor *rows, size_t count) {
-  if (!JA_CANDIDATES) return ja_fail(JA_UNSUPPORTED, "the fused kernels need JA_CANDIDATES");
   bool fits = product->a.shape[1] > 0 && !ja_is_skinny(product) && in_reach(product->a, false) &&
               in_reach(ja_as_stored(&product->b), false);
   for (size_t i = 0; i < count; ++i) fits &= in_reach(rows[i], true);
@@ -37,22 +36,8 @@ static ja_status check(const ja_gemm_args *product, const ja_tensor *rows, size_
   return ja_check_gemm_size(&both, product->a.shape[1]);
 }
 
-// Describes the operands of a product with that many columns to the main loop.
-static ja_status tile(const ja_tensor *a, const ja_tensor *weights, int64_t columns,
-                      ja_gemm_params *params) {
-  const ja_tensor b = ja_as_stored(weights);
-  *params = ja_gemm_tiles(a->shape[0], columns);
-  params->k_steps = (int32_t)ja_ceil_div(a->shape[1], JA_GEMM_TILE_K);
-  JA_TRY(ja_map_tensor(&params->a, a, JA_PANEL));
-  return ja_map_tensor(&params->b, &b, JA_PANEL);
-}
-
 static ja_status map_strips(ja_tensor_map *map, const ja_tensor *tensor) {
   return ja_present(tensor) ? ja_map_tensor(map, tensor, JA_STORE_ROWS) : ja_ok();
-}
-
-static ja_gpu_grid grid_of(const ja_gpu *gpu, const ja_gemm_params *params) {
-  return ja_gemm_grid(gpu, (int64_t)params->rows * params->columns);
 }
 
 static ja_status plan_forward(ja_target target, const void *untyped, ja_plan *plan) {
@@ -69,14 +54,16 @@ static ja_status plan_forward(ja_target target, const void *untyped, ja_plan *pl
 
 static ja_status enqueue_forward(const ja_gpu *gpu, const void *untyped) {
   const ja_gemm_swiglu_args *args = untyped;
-  const ja_tensor w_up = ja_as_stored(&args->w_up);
-  ja_swiglu_params params = {.has_gate_and_up = ja_present(&args->gate)};
-  JA_TRY(tile(&args->x, &args->w_gate, 2 * args->hidden.shape[1], &params.gemm));
+  const ja_tensor w_gate = ja_as_stored(&args->w_gate), w_up = ja_as_stored(&args->w_up);
+  ja_swiglu_params params = {.has_gate_and_up = ja_present(&args->gate),
+                             .streams = ja_outgrows_l2(&args->hidden)};
+  ja_gpu_grid grid;
+  JA_TRY(ja_tile_factors(gpu, &args->x, &w_gate, 2 * args->hidden.shape[1], &params.gemm, &grid));
   JA_TRY(ja_map_tensor(&params.w_up, &w_up, JA_PANEL));
   JA_TRY(map_strips(&params.gemm.out, &args->hidden));
   JA_TRY(map_strips(&params.gate, &args->gate));
   JA_TRY(map_strips(&params.up, &args->up));
-  return ja_gpu_launch(gpu, &choose(&args->w_gate)->forward, grid_of(gpu, &params.gemm), &params);
+  return ja_gpu_launch(gpu, &choose(&args->w_gate)->forward, grid, &params);
 }
 
 static ja_status plan_backward(ja_target target, const void *untyped, ja_plan *plan) {
@@ -90,15 +77,17 @@ static ja_status plan_backward(ja_target target, const void *untyped, ja_plan *p
 
 static ja_status enqueue_backward(const ja_gpu *gpu, const void *untyped) {
   const ja_gemm_swiglu_backward_args *args = untyped;
-  const ja_tensor weights = ja_swap_axes(args->w_down);
-  ja_swiglu_backward_params params = {.has_hidden = ja_present(&args->hidden)};
-  JA_TRY(tile(&args->dout, &weights, args->gate.shape[1], &params.gemm));
+  const ja_tensor weights = ja_swap_axes(args->w_down), stored = ja_as_stored(&weights);
+  ja_swiglu_backward_params params = {.has_hidden = ja_present(&args->hidden),
+                                      .streams = ja_outgrows_l2(&args->dup)};
+  ja_gpu_grid grid;
+  JA_TRY(ja_tile_factors(gpu, &args->dout, &stored, args->gate.shape[1], &params.gemm, &grid));
   JA_TRY(map_strips(&params.gemm.out, &args->hidden));
   JA_TRY(map_strips(&params.gate, &args->gate));
   JA_TRY(map_strips(&params.up, &args->up));
   JA_TRY(map_strips(&params.dgate, &args->dgate));
   JA_TRY(map_strips(&params.dup, &args->dup));
-  return ja_gpu_launch(gpu, &choose(&weights)->backward, grid_of(gpu, &params.gemm), &params);
+  return ja_gpu_launch(gpu, &choose(&weights)->backward, grid, &params);
 }
 
 JA_GPU_KERNEL(ja_hopper_gemm_swiglu, plan_forward, enqueue_forward);

@@ -3,8 +3,9 @@
 #include "gpu/portable/rows.h"
 #include "hopper/params.h"
 
-// The widest strip where the cluster can still grow, and the most stages.
-enum { WANTED_STRIP_BYTES = JA_STRIP_MAX_BYTES, WANTED_STAGES = 3 };
+// The widest strips where the cluster can still grow, and the most stages. Small blocks share an
+// SM, and hide each other's sums.
+enum { SWEEP_STRIP_BYTES = 16 * 1024, GRADIENT_STRIP_BYTES = 8 * 1024, WANTED_STAGES = 3 };
 _Static_assert((int)WANTED_STAGES <= JA_STRIP_MAX_STAGES, "each stage has a barrier");
 
 enum {
@@ -13,6 +14,7 @@ enum {
   // Up to these sizes of a row, the portable kernels run at the speed of a copy.
   MAX_PORTABLE_SWEEP_BYTES = JA_STRIP_MAX_BYTES,
   MAX_PORTABLE_GRADIENT_COLUMNS = JA_NORM_MAX_THREADS * JA_NORM_BACKWARD_KEPT * JA_PACKET,
+  MAX_PORTABLE_GRADIENT_BYTES = 24 * 1024,
   // Fewer blocks leave most SMs idle, which the portable kernels' pieces do not.
   MIN_BLOCKS = 64,
   MAX_ROWS = 1 << 26,  // so that blocks can be counted in 32 bits
@@ -71,9 +73,10 @@ static layout cut_into(const ja_strips_call *call, int32_t blocks) {
 
 // In the smallest cluster that holds the row, or else the largest.
 static layout lay_out(const ja_strips_call *call) {
+  const int32_t wanted = call->sums_weights ? GRADIENT_STRIP_BYTES : SWEEP_STRIP_BYTES;
   for (int32_t blocks = 1;; blocks *= 2) {
     const layout made = cut_into(call, blocks);
-    const bool fits = made.strips.columns * made.strips.element_bytes <= WANTED_STRIP_BYTES &&
+    const bool fits = made.strips.columns * made.strips.element_bytes <= wanted &&
                       made.shared_bytes <= MAX_SHARED_BYTES;
     if (fits || blocks == JA_STRIP_MAX_BLOCKS) return made;
   }
@@ -84,8 +87,9 @@ int32_t ja_strip_threads(const ja_strips_call *call) { return lay_out(call).thre
 static bool accepts(const ja_strips_call *call) {
   const ja_tensor *x = call->inputs[0];
   const int64_t rows = x->shape[0], width = x->shape[1], bytes = ja_dtype_bytes(x->dtype);
-  const int64_t portable_width =
-      call->sums_weights ? MAX_PORTABLE_GRADIENT_COLUMNS : MAX_PORTABLE_SWEEP_BYTES / bytes;
+  const int64_t portable_width = call->sums_weights ? ja_max(MAX_PORTABLE_GRADIENT_BYTES / bytes,
+                                                             MAX_PORTABLE_GRADIENT_COLUMNS)
+                                                    : MAX_PORTABLE_SWEEP_BYTES / bytes;
   if (!call->aligned || rows > MAX_ROWS || width <= portable_width ||
       width > (int64_t)JA_STRIP_MAX_BLOCKS * JA_STRIP_MAX_BYTES / bytes) {
     return false;
@@ -100,7 +104,7 @@ static ja_gpu_function *function_of(const ja_strips_call *call) {
 
 ja_status ja_plan_strips(const ja_strips_call *call, const ja_kernel *portable, ja_target target,
                          const void *args, ja_plan *plan) {
-  if (!JA_CANDIDATES || !accepts(call)) {
+  if (!accepts(call)) {
     return ja_fail(JA_UNSUPPORTED, "clusters take many wide rows that are aligned to 16 bytes");
   }
   JA_TRY(portable->plan(target, args, plan));

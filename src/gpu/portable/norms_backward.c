@@ -9,16 +9,21 @@ typedef struct variant {
   ja_gpu_function whole[2], measure[2], strips[2];
 } variant;
 
-#define FUNCTION(kernel) \
-  { .module = "portable/norm_backward", .name = (kernel) }
-#define BOTH(suffix) \
-  { FUNCTION("ja_rms_norm_backward_" suffix), FUNCTION("ja_layer_norm_backward_" suffix) }
-#define ROW(suffix, type, aligned) \
-  [JA_VARIANT(type, aligned)] = {BOTH(#suffix), BOTH(#suffix "_measure"), BOTH(#suffix "_strips")},
-#define WIDE_ROW(suffix, type, aligned) [JA_VARIANT(type, aligned)] = BOTH(#suffix "_wide"),
+// Blocks that start early may crowd some SMs, where the kernel leaves them the registers for it.
+#define FUNCTION(kernel, early) \
+  { .module = "portable/norm_backward", .name = (kernel), .starts_early = (early) }
+#define BOTH(suffix, early)                               \
+  {                                                       \
+    FUNCTION("ja_rms_norm_backward_" suffix, early),      \
+        FUNCTION("ja_layer_norm_backward_" suffix, early) \
+  }
+#define ROW(suffix, type, aligned)                                                     \
+  [JA_VARIANT(type, aligned)] = {BOTH(#suffix, true), BOTH(#suffix "_measure", false), \
+                                 BOTH(#suffix "_strips", false)},
+#define WIDE_ROW(suffix, type, aligned) [JA_VARIANT(type, aligned)] = BOTH(#suffix "_wide", false),
 static variant variants[] = {JA_NORM_BACKWARD_VARIANTS(ROW)};
 static ja_gpu_function wide_variants[JA_COUNT(variants)][2] = {JA_NORM_WIDE_VARIANTS(WIDE_ROW)};
-static ja_gpu_function sum_partials = FUNCTION("ja_sum_partials");
+static ja_gpu_function sum_partials = FUNCTION("ja_sum_partials", true);
 
 // The workspace has partial sums for more blocks than any GPU holds at once, within a budget.
 enum { MAX_GROUPS = 2048, PARTIALS_BUDGET = 1 << 23 };

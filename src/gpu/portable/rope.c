@@ -4,7 +4,7 @@
 #include "gpu/portable/rows.h"
 
 #define ROW(kernel, type, aligned) \
-  [JA_VARIANT(type, aligned)] = {.module = "portable/rope", .name = #kernel},
+  [JA_VARIANT(type, aligned)] = {.module = "portable/rope", .name = #kernel, .starts_early = true},
 static ja_gpu_function variants[] = {JA_ROPE_VARIANTS(ROW)};
 static ja_gpu_function fill_tables = {.module = "portable/rope", .name = "ja_fill_rope_tables"};
 

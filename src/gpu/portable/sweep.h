@@ -13,7 +13,8 @@ typedef struct ja_sweep_variant {
 // A row of an operator's table, from the arguments that JA_SWEEP_VARIANTS gives after the suffix.
 #define JA_SWEEP_INDEX(type, aligned, in_parts) (3 * ((type)-JA_BF16) + (aligned) + !(in_parts))
 #define JA_SWEEP_ROW(file, kernel, type, aligned, in_parts, kept) \
-  [JA_SWEEP_INDEX(type, aligned, in_parts)] = {{.module = (file), .name = (kernel)}, kept},
+  [JA_SWEEP_INDEX(type, aligned, in_parts)] = {                   \
+      {.module = (file), .name = (kernel), .starts_early = true}, kept},
 
 typedef struct ja_sweep_plan {
   ja_gpu_function *function;
