@@ -13,7 +13,9 @@ from compare.with_triton.launch import Launch, like
     [triton.Config({"BLOCK": block}, num_warps=4) for block in (1024, 2048, 4096)], key=["count"]
 )
 @triton.jit
-def _add(x: tl.tensor, y: tl.tensor, count: int, out: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _add(
+    x: tl.tensor, y: tl.tensor, out: tl.tensor, count: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = at < count
     tl.store(out + at, tl.load(x + at, inside) + tl.load(y + at, inside), inside)
@@ -21,7 +23,9 @@ def _add(x: tl.tensor, y: tl.tensor, count: int, out: tl.tensor, BLOCK: tl.const
 
 def forward(launch: Launch, x: Array, y: Array) -> tuple[Array, Arrays]:
     count = math.prod(x.shape)
-    (out,) = launch(_add, lambda c: (triton.cdiv(count, c["BLOCK"]),), (x, y, count), [like(x)])
+    (out,) = launch(
+        _add, lambda c: (triton.cdiv(count, c["BLOCK"]),), (x, y), [like(x)], count=count
+    )
     return out, ()
 
 

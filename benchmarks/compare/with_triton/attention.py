@@ -32,7 +32,11 @@ def _tile(
 
 @triton.jit
 def _span(
-    first: tl.tensor, length: int, HELD: tl.constexpr, CAUSAL: tl.constexpr, MASKED: tl.constexpr
+    first: tl.tensor,
+    length: tl.constexpr,
+    HELD: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The keys of one of the two loops of the queries from `first` on."""
     return first if MASKED else 0, first + HELD if MASKED else first if CAUSAL else length
@@ -44,9 +48,9 @@ def _attend(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
-    length: int,
     out: tl.tensor,
     lse: tl.tensor,
+    length: tl.constexpr,
     HQ: tl.constexpr,
     HK: tl.constexpr,
     D: tl.constexpr,
@@ -86,9 +90,9 @@ def _query_gradient(
     out: tl.tensor,
     lse: tl.tensor,
     dout: tl.tensor,
-    length: int,
     dq: tl.tensor,
     deltas: tl.tensor,
+    length: tl.constexpr,
     HQ: tl.constexpr,
     HK: tl.constexpr,
     D: tl.constexpr,
@@ -127,9 +131,9 @@ def _key_gradients(
     lse: tl.tensor,
     deltas: tl.tensor,
     dout: tl.tensor,
-    length: int,
     dk: tl.tensor,
     dv: tl.tensor,
+    length: tl.constexpr,
     HQ: tl.constexpr,
     HK: tl.constexpr,
     D: tl.constexpr,
@@ -166,7 +170,14 @@ def _constants(q: Array, k: Array, causal: bool) -> dict[str, Any]:
     require_tiles(length=(length, 128), heads=(heads, k.shape[2]))
     require_power_of_two("the head size", size)
     scale = LOG2_E * size**-0.5
-    return {"HQ": heads, "HK": k.shape[2], "D": size, "SCALE": scale, "CAUSAL": int(causal)}
+    return {
+        "length": length,
+        "HQ": heads,
+        "HK": k.shape[2],
+        "D": size,
+        "SCALE": scale,
+        "CAUSAL": int(causal),
+    }
 
 
 def _grid_of(held: Array) -> Grid:
@@ -177,17 +188,17 @@ def _grid_of(held: Array) -> Grid:
 def forward(launch: Launch, q: Array, k: Array, v: Array, *, causal: bool) -> tuple[Array, Arrays]:
     batch, length, heads, _ = q.shape
     outputs = [like(q), Output((batch, heads, length))]
-    out, lse = launch(_attend, _grid_of(q), (q, k, v, length), outputs, **_constants(q, k, causal))
+    out, lse = launch(_attend, _grid_of(q), (q, k, v), outputs, **_constants(q, k, causal))
     return out, (q, k, v, out, lse)
 
 
 def backward(launch: Launch, saved: Arrays, dout: Array, *, causal: bool) -> Arrays:
     q, k, v, _, lse = saved
-    rest, constants = (dout, q.shape[1]), _constants(q, k, causal)
+    constants = _constants(q, k, causal)
     dq, deltas = launch(
-        _query_gradient, _grid_of(q), saved + rest, [like(q), like(lse)], **constants
+        _query_gradient, _grid_of(q), (*saved, dout), [like(q), like(lse)], **constants
     )
-    inputs = (q, k, v, lse, deltas, *rest)
+    inputs = (q, k, v, lse, deltas, dout)
     return dq, *launch(_key_gradients, _grid_of(k), inputs, [like(k)] * 2, **constants)
 
 

@@ -16,8 +16,8 @@ from compare.with_triton.launch import Launch, like
 def _drop(
     x: tl.tensor,
     key: tl.tensor,
-    count: int,
     out: tl.tensor,
+    count: tl.constexpr,
     LIMIT: tl.constexpr,
     SCALE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -40,8 +40,9 @@ def forward(launch: Launch, x: Array, key: Array, *, rate: float) -> tuple[Array
     (out,) = launch(
         _drop,
         lambda c: (triton.cdiv(count, c["BLOCK"]),),
-        (x, key, count),
+        (x, key),
         [like(x)],
+        count=count,
         LIMIT=round(keep * 2**16),
         SCALE=1 / keep,
     )

@@ -1,4 +1,8 @@
-"""The two ways to start a Triton kernel, whose parameters are inputs, outputs and constants."""
+"""The two ways to start a Triton kernel, whose parameters are inputs, outputs and constants.
+
+Sizes are constants. jax-triton tells the compiler nothing of a scalar's alignment, and the loads
+that depend on one would not be vectorised.
+"""
 
 import importlib
 from collections.abc import Callable, Sequence

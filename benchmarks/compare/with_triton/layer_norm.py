@@ -46,10 +46,10 @@ def _gradients(
     means: tl.tensor,
     inverses: tl.tensor,
     dout: tl.tensor,
-    height: int,
     width: int,
     dx: tl.tensor,
     shares: tl.tensor,
+    height: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -75,10 +75,10 @@ def _gradients(
 @triton.jit
 def _add_shares(
     shares: tl.tensor,
-    count: int,
-    width: int,
     dgamma: tl.tensor,
     dbeta: tl.tensor,
+    count: tl.constexpr,
+    width: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -105,14 +105,16 @@ def backward(launch: Launch, saved: Arrays, dout: Array) -> Arrays:
     rows, width = dout.shape
     require_tiles(rows=(rows, 64), width=(width, _SUMMED_COLUMNS))
     count, weights = partial_sums(rows), like(saved[1])
-    inputs, outputs = (*saved, dout, rows, width), [like(dout), Output((count, 2, width))]
-    dx, shares = launch(_gradients, lambda _: (count,), inputs, outputs, WIDTH=width)
+    inputs, outputs = (*saved, dout, width), [like(dout), Output((count, 2, width))]
+    dx, shares = launch(_gradients, lambda _: (count,), inputs, outputs, height=rows, WIDTH=width)
     grid = width // _SUMMED_COLUMNS, 2
     return dx, *launch(
         _add_shares,
         lambda _: grid,
-        (shares, count, width),
+        (shares,),
         [weights] * 2,
+        count=count,
+        width=width,
         COLUMNS=_SUMMED_COLUMNS,
         ROWS=128,
     )

@@ -8,6 +8,7 @@ from compare.with_triton.launch import Launch, Output
 
 # M, N, K, warps and stages. The last fits a chip with 64 KB of shared memory.
 _TILES = [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (256, 128, 64, 8, 4), (128, 128, 64, 4, 2)]
+_SIZES = ["m", "n", "k", "a_row", "a_step", "b_row", "b_step"]
 
 
 @triton.autotune(
@@ -15,20 +16,20 @@ _TILES = [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (256, 128, 64, 8, 4), (128
         triton.Config({"TILE_M": m, "TILE_N": n, "TILE_K": k}, num_warps=warps, num_stages=stages)
         for m, n, k, warps, stages in _TILES
     ],
-    key=["m", "n", "k", "a_row", "a_step", "b_row", "b_step"],
+    key=_SIZES,
 )
 @triton.jit
 def _product(
     a: tl.tensor,
     b: tl.tensor,
-    m: int,
-    n: int,
-    k: int,
-    a_row: int,
-    a_step: int,
-    b_row: int,
-    b_step: int,
     out: tl.tensor,
+    m: tl.constexpr,
+    n: tl.constexpr,
+    k: tl.constexpr,
+    a_row: tl.constexpr,
+    a_step: tl.constexpr,
+    b_row: tl.constexpr,
+    b_step: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -57,8 +58,15 @@ def _multiply(launch: Launch, a: Array, b: Array, *, turn_a: bool, turn_b: bool)
 
     (m, k, a_strides), (n, _, b_strides) = axes(a, turn_a), axes(b, turn_b)
     require_tiles(M=(m, 256), N=(n, 256), K=(k, 64))
-    inputs, outputs = (a, b, m, n, k, *a_strides, *b_strides), [Output((m, n), a)]
-    return launch(_product, lambda c: (m * n // (c["TILE_M"] * c["TILE_N"]),), inputs, outputs)[0]
+    sizes = dict(zip(_SIZES, (m, n, k, *a_strides, *b_strides), strict=True))
+    (out,) = launch(
+        _product,
+        lambda c: (m * n // (c["TILE_M"] * c["TILE_N"]),),
+        (a, b),
+        [Output((m, n), a)],
+        **sizes,
+    )
+    return out
 
 
 def forward(launch: Launch, a: Array, b: Array) -> tuple[Array, Arrays]:

@@ -19,6 +19,7 @@ def _fitting(configs: list[Any], arguments: dict[str, Any], **constants: Any) ->
 
 
 def tuned(kernel: Any) -> Any:
+    """The kernel also takes its width as a scalar, since jax-triton prunes without constants."""
     shapes = [(1, 2), (1, 4), (1, 8), (1, 16), (_MOST_ROWS, 4), (_MOST_ROWS, 16)]
     configs = [triton.Config({"ROWS": rows}, num_warps=warps) for rows, warps in shapes]
     return triton.autotune(configs, ["width"], {"early_config_prune": _fitting})(kernel)
