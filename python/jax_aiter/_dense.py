@@ -1,5 +1,6 @@
 """The dense matrix product, and its gradients."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -125,6 +126,15 @@ def product(launch: Launch, a: View, b: View, dtype: DTypeLike) -> View:
     """`a @ b.T` as a step of another operator."""
     kernel = _product("...", "N", "K", a.dtype == F32)
     return launch(kernel, {"a": a, "b": b}, {"out": jnp.dtype(dtype)})[0]
+
+
+_ADDING = dataclasses.replace(product_with_terms("...", "N", "K"), overwrites=(("out", "c"),))
+
+
+def add_product(launch: Launch, total: View, a: View, b: View) -> View:
+    """`total + a @ b.T` in total's own memory, rounded once."""
+    inputs = {"a": a, "b": b, "c": total}
+    return launch(_ADDING, inputs, {"out": total.dtype}, alpha=1.0, beta=1.0)[0]
 
 
 def left_gradient(

@@ -66,6 +66,7 @@ class Kernel:
             program uses none of the group.
         in_place: The tensors that a call names both as inputs and as outputs. Each result takes
             over its operand's memory, which XLA copies first only if the program still needs it.
+        overwrites: Pairs of an output and an input like it, whose memory it takes over likewise.
     """
 
     name: str
@@ -77,6 +78,7 @@ class Kernel:
     blocks: tuple[str, ...] = ()
     droppable: tuple[str, ...] = ()
     in_place: tuple[str, ...] = ()
+    overwrites: tuple[tuple[str, str], ...] = ()
 
     def __repr__(self) -> str:
         return self.name
@@ -153,9 +155,14 @@ class Call:
 
     @property
     def aliases(self) -> dict[int, int]:
-        """For each operand that is updated in place, the number of its result."""
+        """For each operand whose memory a result takes over, the number of that result."""
         operands, results = ([x.fields[0] for x in side] for side in (self.inputs, self.outputs))
-        return {operands.index(field): results.index(field) for field in self.kernel.in_place}
+        aliases = {operands.index(field): results.index(field) for field in self.kernel.in_place}
+        for written, read in self.kernel.overwrites:
+            operand, result = operands.index(read), results.index(written)
+            if self.inputs[operand]._replace(fields=(written,)) == self.outputs[result]:
+                aliases[operand] = result
+        return aliases
 
     def without_unused(self, used: Sequence[bool]) -> Call:
         """The call without the droppable outputs of which none is used."""

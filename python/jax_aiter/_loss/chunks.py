@@ -24,6 +24,7 @@ from jax_aiter._loss import rows
 
 _FEWEST_TO_CUT = 128  # tokens; a GEMM's tile
 _ROWS = 512  # tokens enough that a product's time is its arithmetic, and not reading w
+_MOST_ROUNDINGS = 4  # of a 16-bit sum, which then has 1.6 times the error of one
 _F16_GRADIENT = 2.0**14  # the largest that a logit's is stored as
 
 
@@ -53,21 +54,27 @@ class _Head:
         is_own = (chunk.labels >= 0) & (chunk.labels < self.w.shape[0])
         return jnp.where(is_own, loss.base + (self._joined(lse.base) - lse.base), 0)
 
-    def gradients(self, chunk: _Tokens) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The losses, x's gradient, and this chunk's term of w's, with its axes as in memory."""
+    def gradients(
+        self, chunk: _Tokens, total: jax.Array | np.dtype[Any]
+    ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        """Adds the chunk's term to w's gradient, whose axes are as in memory, or starts that with
+        the given type. Beside it come the losses and x's gradient."""
         assert chunk.dloss is not None
-        inputs, dtype = self._rows(chunk), gradient_type(self.w.dtype)
+        inputs = self._rows(chunk)
         if self.mesh_axes:
             _, lse = self.launch(rows.FORWARD, inputs, {"loss": F32, "lse": F32})
             inputs["lse"] = View(self._joined(lse.base))
         inputs["dloss"] = View(chunk.dloss)
         dlogits, loss = self.launch(rows.BACKWARD, inputs, {"logits": self.w.dtype, "loss": F32})
-        dx = _dense.product(self.launch, dlogits, self.w.T, dtype)
+        dx = _dense.product(self.launch, dlogits, self.w.T, gradient_type(self.w.dtype))
         factors = (
             (View(chunk.x).T, dlogits.T) if self.w.is_transposed else (dlogits.T, View(chunk.x).T)
         )
-        dw = _dense.product(self.launch, *factors, dtype)
-        return loss.base, dx.base, dw.base
+        if isinstance(total, np.dtype):
+            dw = _dense.product(self.launch, *factors, total)
+        else:
+            dw = _dense.add_product(self.launch, View(total), *factors)
+        return dw.base, (loss.base, dx.base)
 
     def _rows(self, chunk: _Tokens) -> dict[str, View]:
         """The row kernels' inputs. Only 16-bit logits get the fastest GEMMs, so the one logit of a
@@ -86,13 +93,12 @@ class _Head:
 
 
 def _count_chunks(tokens: int, depth: int) -> int:
-    """Adding a chunk to w's gradient takes a pass over it, so a chunk's logits are as large as w.
-
-    More than two chunks need a float32 sum beside them, which two larger ones undercut at first.
-    """
+    """Many chunks need a float32 sum of w's gradient, which a few larger ones undercut at first."""
     if tokens <= _FEWEST_TO_CUT:
         return 1
-    return 2 if tokens <= 4 * depth else max(2, -(-tokens // max(depth, _ROWS)))
+    if tokens <= 8 * depth:
+        return min(max(-(-tokens // _ROWS), 2), _MOST_ROUNDINGS)
+    return max(2, -(-tokens // max(depth, _ROWS)))
 
 
 def _cut(tokens: _Tokens, count: int) -> _Tokens:
@@ -112,18 +118,22 @@ def _join(chunks: jax.Array, tokens: int) -> jax.Array:
 
 
 def _sum_over(head: _Head, chunks: _Tokens) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Always a loop: XLA may run unrolled chunks side by side, and so hold all the logits."""
+    """A loop, since XLA may run unrolled chunks side by side, and so hold all the logits."""
+    count = len(chunks.x)
+    dtype = F32 if count > _MOST_ROUNDINGS else gradient_type(head.w.dtype)
 
     def step(total: jax.Array, chunk: _Tokens) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        loss, dx, dw = head.gradients(chunk)
-        return (total.astype(F32) + dw).astype(total.dtype), (loss, dx)
+        return head.gradients(chunk, total)
 
-    shape = head.w.shape[::-1] if head.w.is_transposed else head.w.shape
-    # One addition rounds once whatever its type, so two chunks need no wider sum.
-    dtype = F32 if len(chunks.x) > 2 else gradient_type(head.w.dtype)
-    zeros, _ = vary_together([jnp.zeros(shape, dtype), chunks.x])
-    summed: tuple[jax.Array, tuple[jax.Array, jax.Array]] = lax.scan(step, zeros, chunks)
-    dw, (loss, dx) = summed
+    # A first chunk outside the loop spares zeroing the sum, but XLA unrolls a loop of one turn.
+    if count == 2:
+        shape = head.w.shape[::-1] if head.w.is_transposed else head.w.shape
+        dw, _ = vary_together([jnp.zeros(shape, dtype), chunks.x])
+        dw, each = lax.scan(step, dw, chunks)
+        return *each, dw
+    dw, first = head.gradients(jax.tree.map(lambda x: x[0], chunks), dtype)
+    dw, rest = lax.scan(step, dw, jax.tree.map(lambda x: x[1:], chunks))
+    loss, dx = (jnp.concatenate([one[None], more]) for one, more in zip(first, rest, strict=True))
     return loss, dx, dw
 
 
