@@ -1,10 +1,12 @@
 """A gated MLP as one operator, which keeps less for its backward pass."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_aiter import _dense
 from jax_aiter._binding import Kernel, Launch, Operand, Operator, View
@@ -20,6 +22,7 @@ def gated_mlp(
     w_down: Operand,
     *,
     keep_hidden: bool = False,
+    checkpoint_names: Sequence[str] = (),
 ) -> jax.Array:
     """`gemm(silu_and_mul(gemm(x, w_gate), gemm(x, w_up)), w_down)`, rounded where that is.
 
@@ -34,16 +37,27 @@ def gated_mlp(
         w_down: [N, H].
         keep_hidden: The backward pass keeps x and the two projections, [..., 2H] in all. With this
             it also keeps their gated product, which it otherwise makes again.
+        checkpoint_names: For the policies of `jax.checkpoint`, a name for x's projection by each of
+            `w_gate` and `w_up`, or one for their stack.
 
     Returns:
         [..., N], of x's type.
 
     Raises:
         TypeError: The types differ or are not 16-bit floats.
-        ValueError: The shapes do not fit.
+        ValueError: The shapes or the number of names do not fit.
     """
     keep_hidden = static_bool("gated_mlp", "keep_hidden", keep_hidden)
-    return _gated_mlp(x, w_gate, w_up, w_down, keep_hidden=keep_hidden)[0]
+    tags = _tags(checkpoint_names, 1 if w_up is None else 2)
+    return _gated_mlp(x, w_gate, w_up, w_down, keep_hidden=keep_hidden, tags=tags)[0]
+
+
+def _tags(names: object, count: int) -> tuple[str, ...]:
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"gated_mlp: checkpoint_names must be a tuple of strings, not {names!r}")
+    if len(names) not in (0, count):
+        raise ValueError(f"gated_mlp: {len(names)} checkpoint_names, where {count} are needed")
+    return tuple(names)
 
 
 def _rounded_product(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -118,7 +132,14 @@ def _halves(arrays: list[View]) -> list[View]:
 
 
 def _forward(
-    launch: Launch, x: View, w_gate: View, w_up: View | None, w_down: View, *, keep_hidden: bool
+    launch: Launch,
+    x: View,
+    w_gate: View,
+    w_up: View | None,
+    w_down: View,
+    *,
+    keep_hidden: bool,
+    tags: tuple[str, ...],
 ) -> tuple[list[View], _Saved]:
     _check(x, w_gate, w_up, w_down)
     weights = [w_gate] if w_up is None else [w_gate, w_up]
@@ -126,12 +147,14 @@ def _forward(
     names = ["gate up"] if w_up is None else ["gate", "up"]
     outputs = dict.fromkeys(["hidden", *names], x.dtype)
     hidden, *projections = launch(_FORWARD, {"x": x, "w_gate": of_gate, "w_up": of_up}, outputs)
+    for i, tag in enumerate(tags):
+        projections[i] = View(checkpoint_name(projections[i].base, tag), projections[i].layout)
     # Like the gradient of a product's input, this is summed over the devices that split H.
     out = _dense.left_gradient(launch, hidden, w_down.T, hidden)
     return [out], _Saved(x, weights, w_down, projections, hidden if keep_hidden else None)
 
 
-def _backward(launch: Launch, saved: _Saved, dout: View, **_: bool) -> dict[str, View]:
+def _backward(launch: Launch, saved: _Saved, dout: View, **_: object) -> dict[str, View]:
     x, weights, w_down, projections, hidden = saved
     gate, up = _halves(projections)
     names = ["dgate dup"] if len(weights) == 1 else ["dgate", "dup"]

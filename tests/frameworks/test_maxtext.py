@@ -406,20 +406,13 @@ def test_a_fused_mlp_equals_maxtexts_own(mt, case):
 
 
 DROPOUT = {"options": {"intermediate_dropout_rate": 0.5}}
-CUSTOM = {"remat_policy": "custom"}
-FUSED_MLPS = {
-    "idle-dropout": DROPOUT | {"deterministic": True},
-    "saves-the-output": CUSTOM | {"mlpwo": "device"},
-}
+FUSED_MLPS = {"idle-dropout": DROPOUT | {"deterministic": True}}
 SEPARATE_MLPS = {
     "gelu": {"options": {"activations": ("gelu", "linear")}},
     "gate-second": {"options": {"activations": ("linear", "silu")}},
     "bias": {"options": {"use_bias": True}},
     "clipping": {"options": {"activations_limit": 1.0}},
     "dropout": DROPOUT,
-    "minimal": {"remat_policy": "minimal_with_context"},
-    "saves-a-projection": CUSTOM | {"mlpwi_1": "device"},
-    "offloads-the-stack": CUSTOM | STACKED | FSDP | {"mlpwi": "offload"},
     "split-stack": STACKED,
     "only-weights-split": {"ici_tensor_parallelism": 1, "ici_autoregressive_parallelism": 2},
 }
@@ -471,6 +464,18 @@ def test_a_fused_mlp_keeps_maxtexts_steps_on_weights_and_the_outputs_name(mt):
     assert "gated_mlp" in program
     assert program.count("optimization_barrier") == 3  # between each weight's two gathers
     assert "name=mlpwo" in program
+
+
+@pytest.mark.parametrize("case", [{}, STACKED | FSDP], ids=["tensor", "stacked"])
+def test_minimal_remat_projects_once_in_a_fused_mlp(mt, case):
+    def projections(policy):
+        with mlp(mt, **case) as (apply, *operands):
+            layer = with_own_cotangent(jax.checkpoint(apply, policy=policy))
+            return hlo.kernel_calls(layer.lower(*operands).compile(), "gemm_swiglu")
+
+    maxtext.enable(**BF16)
+    assert projections(mt.nnx_decoders.NNXDecoder.minimal_policy(None)) == 1
+    assert projections(None) == 2
 
 
 @pytest.mark.parametrize("case", [{}, STACKED | FSDP], ids=["tensor", "stacked"])

@@ -271,7 +271,9 @@ def train(arguments: argparse.Namespace) -> int:
         placed = map(parallel.put, batches)
         params, tokens_per_second = _fit(arguments, step, state, placed, losses, checkpoints)
     speed = f", at {tokens_per_second:,.0f} tokens/s" if len(losses) > done else ""
-    say(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}{speed}")
+    peak = memory.peak()
+    held = f", in {peak / 2**30:.1f} GiB" if peak else ""
+    say(f"Loss {losses[0]:.3f} -> {losses[-1]:.3f}{speed}{held}")
     say(f"Kernels: {', '.join(kernels)}")
 
     sample = failure = None
@@ -301,6 +303,7 @@ def train(arguments: argparse.Namespace) -> int:
                 "resumed_from": done,
                 "losses": losses,
                 "tokens_per_second": tokens_per_second,
+                "peak_bytes": peak,
                 "sample": sample,
             }
         )

@@ -34,7 +34,6 @@ def fits(block: Any, call: Mapping[str, Any]) -> bool:
         and (block.dropout.rate == 0 or call["deterministic"])
         and call["inputs"].ndim == len(block.intermediate_logical)
         and all(type(x) is dense_general and x.bias is None for x in layers(block))
-        and not _remat_keeps_a_projection(block)
         and _weights_split_like_hidden(block)
     )
 
@@ -52,7 +51,8 @@ def apply(block: Any, call: Mapping[str, Any], weights: Sequence[jax.Array]) -> 
         w_gate, w_up = view(merged_axes(weights[0], [(0,), (1, 2)])).T, None
     else:
         w_gate, w_up = view(weights[0]).T, view(weights[1]).T
-    out = gated_mlp(x, w_gate, w_up, view(weights[-1]).T)
+    names = [f"mlp{name}" for name in _projections(block)]
+    out = gated_mlp(x, w_gate, w_up, view(weights[-1]).T, checkpoint_names=names)
     if block.config.shard_mode.value == "explicit" and call["out_sharding"] is not None:
         sharding = importlib.import_module("maxtext.utils.sharding")
         out = shard_as(out, sharding.truncate_out_sharding(call["out_sharding"], out.ndim))
@@ -62,15 +62,6 @@ def apply(block: Any, call: Mapping[str, Any], weights: Sequence[jax.Array]) -> 
 
 def _projections(block: Any) -> tuple[str, ...]:
     return ("wi",) if block.config.fused_mlp else ("wi_0", "wi_1")
-
-
-def _remat_keeps_a_projection(block: Any) -> bool:
-    """Those of `gated_mlp` have no checkpoint names, so such a policy would compute them twice."""
-    config = block.config
-    if config.remat_policy == "custom":
-        kept = {*(config.tensors_on_device or ()), *(config.tensors_to_offload or ())}
-        return any(f"mlp{name}" in kept for name in _projections(block))
-    return str(config.remat_policy).startswith("minimal")
 
 
 def _weights_split_like_hidden(block: Any) -> bool:

@@ -29,6 +29,11 @@ def _capacity() -> int:
     return int(statistics.get("bytes_limit") or host_capacity())
 
 
+def peak() -> int | None:
+    """The most bytes that the first device has had in use. A CPU does not count them."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+
+
 def _require(size: int, what: str, remedy: str) -> None:
     if size > (capacity := _capacity()):
         raise InputError(

@@ -11,11 +11,11 @@ from jax_aiter.gemm import gemm, gemm_fp8_bf16
 from jax_aiter.gemm_fp4 import gemm_fp4_bf16
 from jax_aiter.loss import linear_cross_entropy
 from jax_aiter.mha import flash_attn_func
+from jax_aiter.mlp import gated_mlp
 from jax_aiter.recipe.llama import Config, Layer, Packing, Params, Rotary, embed, packing_of
 from jax_aiter.recipe.shard import WHOLE, Shard
 from jax_aiter.rmsnorm import rms_norm, rms_norm_with_add
-from jax_aiter.rope import rope
-from jax_aiter.views import View, view
+from jax_aiter.rope import rope_qkv
 
 Linear = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -39,14 +39,10 @@ def linear_on(shard: Shard, precision: str) -> Linear:
 
 def split_and_rotate(
     qkv: jax.Array, rotary: Rotary, positions: jax.Array | None, config: Config
-) -> tuple[jax.Array, jax.Array, View]:
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """q, k and v as [..., heads, head_dim], from their joint projection."""
-    keys_start, values_start = config.heads, config.heads + config.kv_heads
-    # A slice of a view is read where it lies. A slice of the array would be copied first.
-    heads = view(qkv.reshape(*qkv.shape[:-1], -1, config.head_dim))
-    q = rope(heads[..., :keys_start, :], *rotary, positions)
-    k = rope(heads[..., keys_start:values_start, :], *rotary, positions)
-    return q, k, heads[..., values_start:, :]
+    heads = qkv.reshape(*qkv.shape[:-1], -1, config.head_dim)
+    return rope_qkv(heads, *rotary, positions, kv_heads=config.kv_heads)
 
 
 def self_attention(
@@ -60,6 +56,13 @@ def self_attention(
     return linear(attended.reshape(batch, length, -1), layer.out)
 
 
+def mlp(x: jax.Array, layer: Layer, precision: str, shard: Shard) -> jax.Array:
+    if precision == "bf16":
+        return gated_mlp(x, shard.gather(layer.gate_up), None, shard.gather(layer.down))
+    linear = linear_on(shard, precision)
+    return linear(silu_and_mul(linear(x, layer.gate_up)), layer.down)
+
+
 def decoder_layer(
     stream: jax.Array,
     update: jax.Array | None,
@@ -67,20 +70,21 @@ def decoder_layer(
     rotary: Rotary,
     packing: Packing,
     config: Config,
-    linear: Linear,
+    precision: str,
     shard: Shard,
 ) -> tuple[jax.Array, jax.Array]:
     """Maps the residual stream and an update not yet added to it to the next such pair.
 
     Each addition waits for the norm that follows it, which does both in one pass over memory.
     """
+    linear = linear_on(shard, precision)
     if update is None:
         x = rms_norm(stream, layer.attention_norm, config.norm_epsilon)
     else:
         x, stream = rms_norm_with_add(update, stream, layer.attention_norm, config.norm_epsilon)
     update = shard.sum(self_attention(x, layer, rotary, packing, config, linear))
     x, stream = rms_norm_with_add(update, stream, layer.mlp_norm, config.norm_epsilon)
-    return stream, shard.sum(linear(silu_and_mul(linear(x, layer.gate_up)), layer.down))
+    return stream, shard.sum(mlp(x, layer, precision, shard))
 
 
 def decoder(
@@ -95,8 +99,7 @@ def decoder(
     shard: Shard = WHOLE,
 ) -> jax.Array:
     """Runs bf16 [batch, length, width] through the layers, of which there is at least one."""
-    linear = linear_on(shard, precision)
-    apply = functools.partial(decoder_layer, config=config, linear=linear, shard=shard)
+    apply = functools.partial(decoder_layer, config=config, precision=precision, shard=shard)
     run = jax.checkpoint(apply, policy=_KEPT) if remat else apply
     packing = packing_of(segment_ids)
     stream, update = run(stream, None, layers[0], rotary, packing)
