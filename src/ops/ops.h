@@ -9,56 +9,62 @@
 #include "gpu/gpu.h"
 #include "jax_aiter/jax_aiter.h"
 
-extern const ja_operator ja_op_attention;
-extern const ja_operator ja_op_attention_backward;
-extern const ja_operator ja_op_attention_bias_backward;
-extern const ja_operator ja_op_cast_fp8;
-extern const ja_operator ja_op_cast_mxfp4;
-extern const ja_operator ja_op_concat_and_cache_mla;
-extern const ja_operator ja_op_copy_blocks;
-extern const ja_operator ja_op_cross_entropy;
-extern const ja_operator ja_op_cross_entropy_backward;
-extern const ja_operator ja_op_dequantize;
-extern const ja_operator ja_op_dropout;
-extern const ja_operator ja_op_dropout_bytes;
-extern const ja_operator ja_op_elementwise;
-extern const ja_operator ja_op_elementwise_backward;
-extern const ja_operator ja_op_expand_mxfp4;
-extern const ja_operator ja_op_gelu_and_mul;
-extern const ja_operator ja_op_gelu_and_mul_backward;
-extern const ja_operator ja_op_gemm;
-extern const ja_operator ja_op_gemm_a16w4;
-extern const ja_operator ja_op_gemm_batched;
-extern const ja_operator ja_op_gemm_fp4;
-extern const ja_operator ja_op_gemm_scaled;
-extern const ja_operator ja_op_gemm_swiglu;
-extern const ja_operator ja_op_gemm_swiglu_backward;
-extern const ja_operator ja_op_grouped_gemm;
-extern const ja_operator ja_op_grouped_outer;
-extern const ja_operator ja_op_layer_norm;
-extern const ja_operator ja_op_layer_norm_backward;
-extern const ja_operator ja_op_mla;
-extern const ja_operator ja_op_moe_combine;
-extern const ja_operator ja_op_moe_gather;
-extern const ja_operator ja_op_moe_gating_backward;
-extern const ja_operator ja_op_moe_group_sums;
-extern const ja_operator ja_op_moe_sort;
-extern const ja_operator ja_op_moe_topk;
-extern const ja_operator ja_op_moe_topk_backward;
-extern const ja_operator ja_op_paged_attention;
-extern const ja_operator ja_op_quantize;
-extern const ja_operator ja_op_reshape_and_cache;
-extern const ja_operator ja_op_rms_norm;
-extern const ja_operator ja_op_rms_norm_backward;
-extern const ja_operator ja_op_rms_norm_quant;
-extern const ja_operator ja_op_rope;
-extern const ja_operator ja_op_rope_qkv;
-extern const ja_operator ja_op_rope_qkv_backward;
-extern const ja_operator ja_op_rope_tables;
-extern const ja_operator ja_op_silu_and_mul;
-extern const ja_operator ja_op_silu_and_mul_backward;
-extern const ja_operator ja_op_softmax;
-extern const ja_operator ja_op_softmax_backward;
+// XLA gets a handler for each row.
+#define JA_OPERATORS(X)            \
+  X(ja_op_attention)               \
+  X(ja_op_attention_backward)      \
+  X(ja_op_attention_bias_backward) \
+  X(ja_op_cast_fp8)                \
+  X(ja_op_cast_mxfp4)              \
+  X(ja_op_concat_and_cache_mla)    \
+  X(ja_op_copy_blocks)             \
+  X(ja_op_cross_entropy)           \
+  X(ja_op_cross_entropy_backward)  \
+  X(ja_op_dequantize)              \
+  X(ja_op_dropout)                 \
+  X(ja_op_dropout_bytes)           \
+  X(ja_op_elementwise)             \
+  X(ja_op_elementwise_backward)    \
+  X(ja_op_expand_mxfp4)            \
+  X(ja_op_gelu_and_mul)            \
+  X(ja_op_gelu_and_mul_backward)   \
+  X(ja_op_gemm)                    \
+  X(ja_op_gemm_a16w4)              \
+  X(ja_op_gemm_batched)            \
+  X(ja_op_gemm_fp4)                \
+  X(ja_op_gemm_scaled)             \
+  X(ja_op_gemm_swiglu)             \
+  X(ja_op_gemm_swiglu_backward)    \
+  X(ja_op_grouped_gemm)            \
+  X(ja_op_grouped_outer)           \
+  X(ja_op_layer_norm)              \
+  X(ja_op_layer_norm_backward)     \
+  X(ja_op_mla)                     \
+  X(ja_op_moe_combine)             \
+  X(ja_op_moe_gather)              \
+  X(ja_op_moe_gating_backward)     \
+  X(ja_op_moe_group_sums)          \
+  X(ja_op_moe_sort)                \
+  X(ja_op_moe_topk)                \
+  X(ja_op_moe_topk_backward)       \
+  X(ja_op_paged_attention)         \
+  X(ja_op_quantize)                \
+  X(ja_op_reshape_and_cache)       \
+  X(ja_op_rms_norm)                \
+  X(ja_op_rms_norm_backward)       \
+  X(ja_op_rms_norm_quant)          \
+  X(ja_op_rope)                    \
+  X(ja_op_rope_qkv)                \
+  X(ja_op_rope_qkv_backward)       \
+  X(ja_op_rope_tables)             \
+  X(ja_op_silu_and_mul)            \
+  X(ja_op_silu_and_mul_backward)   \
+  X(ja_op_softmax)                 \
+  X(ja_op_softmax_backward)
+
+#define JA_DECLARE_OPERATOR(op) extern const ja_operator op;
+JA_OPERATORS(JA_DECLARE_OPERATOR)
+#undef JA_DECLARE_OPERATOR
 
 // What every norm asks of its residual, its sum and its epsilon.
 ja_status ja_check_norm(const ja_tensor *residual, const ja_tensor *sum, float epsilon);
