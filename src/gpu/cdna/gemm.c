@@ -7,7 +7,7 @@
 static ja_gemm_variants variants = {JA_CDNA_GEMM_VARIANTS(ROW)};
 
 ja_cdna_gemm_call ja_cdna_lay_out_gemm(const ja_gemm_args *args, int arch, ja_arena *workspace) {
-  const ja_gemm_layout layout = ja_lay_out_gemm(args, variants, true, workspace);
+  const ja_gemm_layout layout = ja_lay_out_gemm(args, variants, workspace);
   ja_cdna_gemm_call call = {layout.function, JA_UNSCALED, {layout.a, layout.b}, .out = layout.out};
   ja_cdna_describe_gemm(&call, arch, 2 * args->a.shape[1], workspace);
   return call;

@@ -34,9 +34,7 @@ static ja_gemm_layout lay_out(const ja_gemm_args *args, ja_arena *workspace) {
 
 static ja_status plan_skinny(ja_target target, const void *args, ja_plan *plan) {
   (void)target;
-  ja_arena workspace = {0};
-  const ja_gemm_layout layout = lay_out(args, &workspace);
-  return ja_plan_laid_out(args, &layout, &workspace, plan);
+  return ja_plan_gemm(args, lay_out, plan);
 }
 
 // Whether a block has an SM to itself. Transposed weights are read in long runs only by tall

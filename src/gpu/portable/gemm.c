@@ -23,15 +23,19 @@ static const ja_kernel *specialist(ja_target target, const ja_gemm_args *args) {
   return ja_suits_skinny(target.backend, args) ? &ja_portable_gemm_skinny : NULL;
 }
 
+static ja_gemm_layout lay_out(const ja_gemm_args *args, ja_arena *workspace) {
+  return ja_lay_out_gemm(args, variants, workspace);
+}
+
 static ja_status plan_gemm(ja_target target, const void *args, ja_plan *plan) {
   const ja_kernel *other = specialist(target, args);
-  return other ? other->plan(target, args, plan) : ja_plan_gemm(args, variants, true, plan);
+  return other ? other->plan(target, args, plan) : ja_plan_gemm(args, lay_out, plan);
 }
 
 static ja_status enqueue_gemm(const ja_gpu *gpu, const void *untyped) {
   const ja_gemm_args *args = untyped;
   ja_arena workspace = gpu->workspace;
-  const ja_gemm_layout layout = ja_lay_out_gemm(args, variants, true, &workspace);
+  const ja_gemm_layout layout = lay_out(args, &workspace);
   const ja_portable_gemm_params params = {
       .out = ja_rows_of(&layout.out.placed),
       .a = ja_rows_of(&layout.a.placed),

@@ -46,8 +46,8 @@ ja_gemm_layout ja_lay_out_skinny(const ja_gemm_args *args, bool whole_vectors,
 }
 
 ja_gemm_layout ja_lay_out_gemm(const ja_gemm_args *args, ja_gemm_variants variants,
-                               bool whole_vectors, ja_arena *workspace) {
-  ja_gemm_layout layout = place(args, ja_as_stored(&args->a), whole_vectors, workspace);
+                               ja_arena *workspace) {
+  ja_gemm_layout layout = place(args, ja_as_stored(&args->a), true, workspace);
   layout.function =
       &variants[args->a.dtype == JA_F16][ja_is_transposed(&args->a)][ja_is_transposed(&args->b)];
   return layout;
@@ -63,18 +63,11 @@ ja_status ja_check_gemm_size(const ja_tensor *out, int64_t depth) {
   return ja_ok();
 }
 
-ja_status ja_plan_laid_out(const ja_gemm_args *args, const ja_gemm_layout *layout,
-                           const ja_arena *workspace, ja_plan *plan) {
-  plan->kernel = layout->function->name;
-  plan->workspace_bytes = ja_arena_bytes(workspace);
-  return ja_check_gemm_size(&args->out, args->a.shape[1]);
-}
-
-ja_status ja_plan_gemm(const ja_gemm_args *args, ja_gemm_variants variants, bool whole_vectors,
-                       ja_plan *plan) {
+ja_status ja_plan_gemm(const ja_gemm_args *args, ja_gemm_lay_out *lay_out, ja_plan *plan) {
   ja_arena workspace = {0};
-  const ja_gemm_layout layout = ja_lay_out_gemm(args, variants, whole_vectors, &workspace);
-  return ja_plan_laid_out(args, &layout, &workspace, plan);
+  plan->kernel = lay_out(args, &workspace).function->name;
+  plan->workspace_bytes = ja_arena_bytes(&workspace);
+  return ja_check_gemm_size(&args->out, args->a.shape[1]);
 }
 
 ja_status ja_launch_gemm(const ja_gpu *gpu, const ja_gemm_layout *layout, ja_gpu_grid grid,

@@ -31,16 +31,17 @@ bool ja_is_skinny(const ja_gemm_args *args);
 // Refuses a product whose coordinates or tile numbers would not fit 32 bits.
 ja_status ja_check_gemm_size(const ja_tensor *out, int64_t depth);
 
-// `whole_vectors` is that of ja_place_operand, for a and b. The output always needs it.
+// Places all three tensors in whole vectors, and chooses among the variants.
 ja_gemm_layout ja_lay_out_gemm(const ja_gemm_args *args, ja_gemm_variants variants,
-                               bool whole_vectors, ja_arena *workspace);
-ja_status ja_plan_gemm(const ja_gemm_args *args, ja_gemm_variants variants, bool whole_vectors,
-                       ja_plan *plan);
+                               ja_arena *workspace);
 
-// The same in steps, for the skinny kernels. They read a only along K, and choose the function.
+// The skinny kernels read a only along K, and their plans choose the function. `whole_vectors` is
+// that of ja_place_operand, for a and b. The output always needs it.
 ja_gemm_layout ja_lay_out_skinny(const ja_gemm_args *args, bool whole_vectors, ja_arena *workspace);
-ja_status ja_plan_laid_out(const ja_gemm_args *args, const ja_gemm_layout *layout,
-                           const ja_arena *workspace, ja_plan *plan);
+
+// The plan of a kernel that needs no workspace but its layout's.
+typedef ja_gemm_layout ja_gemm_lay_out(const ja_gemm_args *args, ja_arena *workspace);
+ja_status ja_plan_gemm(const ja_gemm_args *args, ja_gemm_lay_out *lay_out, ja_plan *plan);
 
 // Launches the kernel between the copies that its operands need.
 ja_status ja_launch_gemm(const ja_gpu *gpu, const ja_gemm_layout *layout, ja_gpu_grid grid,

@@ -17,9 +17,7 @@ static ja_gemm_layout lay_out(const ja_gemm_args *args, ja_arena *workspace) {
 
 static ja_status plan_skinny(ja_target target, const void *args, ja_plan *plan) {
   (void)target;
-  ja_arena workspace = {0};
-  const ja_gemm_layout layout = lay_out(args, &workspace);
-  return ja_plan_laid_out(args, &layout, &workspace, plan);
+  return ja_plan_gemm(args, lay_out, plan);
 }
 
 // The rows are spread over all processors, and spare waves split K.
