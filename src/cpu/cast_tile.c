@@ -35,7 +35,7 @@ static void cast_one_way(const cast *work, bool by_columns, span rows, span colu
       by_columns, lines, {depth.first, ja_round_up(depth.count, JA_MX_BLOCK)}, values};
   if (lines.count % JA_MX_BLOCK != 0 || depth.count % JA_MX_BLOCK != 0)
     clear_floats(values.data, tile.depth.count * values.stride);
-  const tensor_rows source = block_of(work->x, 0, columns.first, columns.count);
+  const tensor_rows source = block_of(work->x, columns.first, columns.count);
   (by_columns ? ja_load_rows : ja_load_columns)(values, &source, rows.first, rows.count);
   work->function(work->args, &tile);
 }

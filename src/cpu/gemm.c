@@ -54,7 +54,7 @@ strips ja_widen_strips(float *to, slab from) {
   const int64_t *strides = from.of->data->strides;
   if (strides[1] == 1) {
     const matrix rows = {to, padded_stride(from.depth)};
-    const tensor_rows source = block_of(from.of->data, 0, from.start, from.depth);
+    const tensor_rows source = block_of(from.of->data, from.start, from.depth);
     ja_load_rows(rows, &source, from.first, from.count);
     return rows_of(rows);
   }
@@ -79,7 +79,7 @@ static void widen_panels(float *to, slab from) {
     const matrix panel = {to + j * from.depth, PANEL};
     const slab part = part_of(from, j, PANEL);
     if (strides[1] == 1) {
-      const tensor_rows source = block_of(from.of->data, 0, from.start, from.depth);
+      const tensor_rows source = block_of(from.of->data, from.start, from.depth);
       ja_load_columns(panel, &source, part.first, part.count);
     } else {
       gather(panel, part);

@@ -7,11 +7,10 @@
 #include "cpu/parallel.h"
 #include "jax_aiter/gemm.h"
 
-// The rows of a matrix along `axis`, cut to `size` elements from `start` on the other, contiguous
-// axis.
-static inline tensor_rows block_of(const ja_tensor *tensor, int axis, int64_t start, int64_t size) {
+// The rows of a matrix whose last axis is contiguous, cut to `size` elements from `start`.
+static inline tensor_rows block_of(const ja_tensor *tensor, int64_t start, int64_t size) {
   return (tensor_rows){
-      (uint16_t *)tensor->data + start, tensor->dtype, size, tensor->strides[axis], 1, 0};
+      (uint16_t *)tensor->data + start, tensor->dtype, size, tensor->strides[0], 1, 0};
 }
 
 // Writes `count` columns of out from `first`. Out may be f32, for a caller that finishes the sums.
