@@ -33,29 +33,26 @@ typedef struct call {
 } call;
 
 static call forward_call(const ja_rope_qkv_args *args) {
-  return (call){{sizeof(ja_rope_args),
-                 {0},
-                 args->qkv,
-                 args->cos,
-                 args->sin,
-                 args->positions,
-                 args->interleaved,
-                 args->nope_first,
-                 false},
-                {&args->q, &args->k, &args->v}};
+  const ja_rope_args whole = {.struct_size = sizeof whole,
+                              .x = args->qkv,
+                              .cos = args->cos,
+                              .sin = args->sin,
+                              .positions = args->positions,
+                              .interleaved = args->interleaved,
+                              .nope_first = args->nope_first};
+  return (call){whole, {&args->q, &args->k, &args->v}};
 }
 
 static call backward_call(const ja_rope_qkv_backward_args *args) {
-  return (call){{sizeof(ja_rope_args),
-                 {0},
-                 args->dqkv,
-                 args->cos,
-                 args->sin,
-                 args->positions,
-                 args->interleaved,
-                 args->nope_first,
-                 true},
-                {&args->dq, &args->dk, &args->dv}};
+  const ja_rope_args whole = {.struct_size = sizeof whole,
+                              .x = args->dqkv,
+                              .cos = args->cos,
+                              .sin = args->sin,
+                              .positions = args->positions,
+                              .interleaved = args->interleaved,
+                              .nope_first = args->nope_first,
+                              .transposed = true};
+  return (call){whole, {&args->dq, &args->dk, &args->dv}};
 }
 
 static ja_status validate_call(call c) {
@@ -69,7 +66,7 @@ static ja_status validate_call(call c) {
   return ja_op_rope.validate(&c.whole);
 }
 
-// With tables of no columns, ja_rope is a copy.
+// The last part, v, gets tables of no columns, with which ja_rope is a copy.
 static ja_status rotate_parts(ja_steps *steps, call c) {
   const ja_tensor *joint = &c.whole.x;
   int64_t first_head = 0;
