@@ -58,7 +58,9 @@ def _product(left: str, right: str, summed: str, exact: bool) -> Kernel:
 
 
 @functools.cache
-def product_with_terms(left: str, right: str, summed: str, *, batch: bool = False) -> Kernel:
+def product_with_terms(
+    left: str, right: str, summed: str, *, batch: bool = False, exact: bool = False
+) -> Kernel:
     """The same with `alpha`, c and a bias. In a batch the axes are M, N and K, behind `...`."""
     outer = "... " * batch
     signature = {
@@ -70,7 +72,7 @@ def product_with_terms(left: str, right: str, summed: str, *, batch: bool = Fals
     return Kernel(
         "gemm_batched",
         signature,
-        functools.partial(_definition, exact=False),
+        functools.partial(_definition, exact=exact),
         split=("...", "M", "N") if batch else ("...", "N"),
         any_strides=("a", "b"),
         xla_beats_portable=is_large,
@@ -85,7 +87,8 @@ def _multiply(
     inputs, outputs = {"a": a, "b": b}, {"out": out}
     if alpha == 1:
         return launch(_product(left, right, summed, exact), inputs, outputs)[0]
-    return launch(product_with_terms(left, right, summed), inputs, outputs, alpha=alpha)[0]
+    kernel = product_with_terms(left, right, summed, exact=exact)
+    return launch(kernel, inputs, outputs, alpha=alpha)[0]
 
 
 def _forward(
@@ -128,13 +131,16 @@ def product(launch: Launch, a: View, b: View, dtype: DTypeLike) -> View:
     return launch(kernel, {"a": a, "b": b}, {"out": jnp.dtype(dtype)})[0]
 
 
-_ADDING = dataclasses.replace(product_with_terms("...", "N", "K"), overwrites=(("out", "c"),))
+@functools.cache
+def _adding(exact: bool) -> Kernel:
+    kernel = product_with_terms("...", "N", "K", exact=exact)
+    return dataclasses.replace(kernel, overwrites=(("out", "c"),))
 
 
 def add_product(launch: Launch, total: View, a: View, b: View) -> View:
     """`total + a @ b.T` in total's own memory, rounded once."""
     inputs = {"a": a, "b": b, "c": total}
-    return launch(_ADDING, inputs, {"out": total.dtype}, alpha=1.0, beta=1.0)[0]
+    return launch(_adding(a.dtype == F32), inputs, {"out": total.dtype}, alpha=1.0, beta=1.0)[0]
 
 
 def left_gradient(

@@ -153,6 +153,16 @@ def test_a_shard_map_splits_the_vocabulary(case, axis_type, check_vma):
     solve_on_a_mesh(case, axis_type, function, gathers=axis_type == AxisType.Auto)
 
 
+def test_xla_multiplies_every_chunk_of_float32_at_its_highest_precision():
+    """At the default, an NVIDIA GPU would round the operands to TF32."""
+    x, labels = np.ones((1536, 256), F32), np.zeros(1536, np.int32)
+    with families.PLAIN.selected():
+        text = jax.jit(jax.grad(mean_loss, (0, 1))).lower(x, x[:48], labels).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+
+
 X, W, LABELS = np.ones((3, 8), BF16), np.ones((5, 8), BF16), np.zeros(3, np.int32)
 
 
