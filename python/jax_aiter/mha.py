@@ -13,7 +13,7 @@ from jax_aiter._attention import arguments, dropout
 from jax_aiter._attention.arguments import Band, Options, SegmentIds, Sides
 from jax_aiter._attention.ring import balanced_order, ring_attention
 from jax_aiter._binding import Launch, Operand, View, compiled
-from jax_aiter._binding.checks import static_bool, static_int
+from jax_aiter._binding.checks import require_shape, static_bool, static_int
 from jax_aiter._binding.sharding import shard_as
 
 __all__ = [
@@ -339,7 +339,7 @@ def _packed(
     if alibi_slopes is None or alibi_slopes.ndim == 1:
         return attend(ranges, alibi_slopes)
     shapes = [(q.shape[1],), (len(ranges[0]), q.shape[1])]
-    arguments.require_shape(options.caller, "alibi_slopes", alibi_slopes, *shapes)
+    require_shape(options.caller, "alibi_slopes", alibi_slopes, *shapes)
     return _one_by_one(attend, ranges, alibi_slopes.to_array())
 
 

@@ -14,6 +14,7 @@ from jax_aiter._binding import Kernel, Launch, Operand, Operator, View, compiled
 from jax_aiter._binding.checks import (
     F32,
     FLOAT_TYPES,
+    I32,
     as_indices,
     require_one_type,
     static_bool,
@@ -197,7 +198,7 @@ def _checked_tables(
     ((field, x),) = rotated.items()
     require_one_type(name, FLOAT_TYPES, **rotated)
     require_one_type(name, [F32], cos=cos, sin=sin)
-    require_one_type(name, [np.dtype(np.int32)], positions=positions)
+    require_one_type(name, [I32], positions=positions)
     shapes = f"got {field} {list(x.shape)}, cos {list(cos.shape)}"
     if x.ndim < 3 or cos.ndim != 2 or 2 * cos.shape[1] > x.shape[-1]:
         raise ValueError(

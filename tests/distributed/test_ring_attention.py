@@ -209,7 +209,7 @@ def test_gradients_repeat_bit_for_bit():
         ((12, 12), {"causal": True, "balanced": True}, ValueError, "even length on each rank"),
         ((8, 8), {"axis_name": "rung"}, ValueError, "inside a shard_map over 'rung'"),
         ((8, 8), {"axis_name": ("data", "ring")}, TypeError, "one mesh axis"),
-        ((8, 8), {"segment_ids": np.int32([[0]])}, ValueError, r"must have shape \[1, 2\]"),
+        ((8, 8), {"segment_ids": np.int32([[0]])}, ValueError, r"must have \[1, 2\]"),
     ],
 )
 def test_bad_input(lengths, options, error, message):

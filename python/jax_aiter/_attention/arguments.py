@@ -24,6 +24,7 @@ from jax_aiter._binding.checks import (
     HALF_TYPES,
     as_indices,
     require_one_type,
+    require_shape,
     static_bool,
     static_float,
 )
@@ -123,12 +124,6 @@ def broadcastable(caller: str, name: str, x: View, shape: Shape) -> View:
     if missing < 0 or any(n not in (1, m) for n, m in zip(x.shape, shape[missing:], strict=True)):
         raise ValueError(f"{caller}: {name} {list(x.shape)} must broadcast to {list(shape)}")
     return View(lax.expand_dims(x.base, range(missing)), x.layout)
-
-
-def require_shape(caller: str, name: str, x: View, *shapes: Shape) -> None:
-    if x.shape not in shapes:
-        wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
-        raise ValueError(f"{caller}: {name} must have shape {wanted}, not {list(x.shape)}")
 
 
 def integers(caller: str, name: str, x: View, shape: Shape, *, wrap: bool = False) -> jax.Array:

@@ -84,9 +84,8 @@ def scatter(ranks: Ranks, term: View, axis: int = 0) -> View:
 def _whole(ranks: Ranks | None, state: State, direction: Direction) -> State:
     if ranks is None:
         return state
-    axis = DIRECTIONS.index(
-        direction
-    )  # where the data has the weight's rows; scales are transposed
+    # Where the data has the weight's rows. Scales are transposed.
+    axis = DIRECTIONS.index(direction)
     return {
         name: gather(ranks, x, axis if name.endswith("data") else 1 - axis)
         for name, x in state.items()

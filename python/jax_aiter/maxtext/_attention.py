@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_aiter._attention.arguments import MAX_HEAD_SIZE
 from jax_aiter._binding.checks import HALF_TYPES
 from jax_aiter.mha import flash_attn_func
 
 _TYPES = ("global", "local_sliding", "mla", "full")
-_MAX_HEAD_SIZE = 256
 _EXTRA_INPUTS = (
     "previous_chunk",
     "bidirectional_mask",
@@ -44,8 +44,8 @@ def obstacle(op: Any, call: Mapping[str, Any]) -> str | None:
             return name
     if not (query.dtype == key.dtype == value.dtype and query.dtype in HALF_TYPES):
         return f"{query.dtype} queries, {key.dtype} keys and {value.dtype} values"
-    if max(query.shape[-1], value.shape[-1]) > _MAX_HEAD_SIZE:
-        return f"heads of more than {_MAX_HEAD_SIZE} features"
+    if max(query.shape[-1], value.shape[-1]) > MAX_HEAD_SIZE:
+        return f"heads of more than {MAX_HEAD_SIZE} features"
     if query.shape[1] != key.shape[1] and op.attention_type.value != "full":
         return "a causal mask that is not square"  # MaxText aligns the other corner
     return None
