@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
+import jax_aiter
 from jax_aiter import fetch_mha, ops
 from jax_aiter.activation import silu_and_mul
 from jax_aiter.gemm import gemm
@@ -36,6 +38,7 @@ from jax_aiter.gemm_fp4.fp4_utils import (
     shuffle_weight,
 )
 from jax_aiter.mha import flash_attn_func, flash_attn_varlen, flash_attn_varlen_raw
+from jax_aiter.quant import quantize
 from jax_aiter.rmsnorm import rms_norm, rms_norm_with_add
 
 BF16_ERROR = 0.01  # relative, in the L2 norm
@@ -95,9 +98,13 @@ def test_attention():
             q, k, v, starts, starts, logical, logical, 64, 64, 0.0, 32**-0.5, True, (-1, -1)
         )
 
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("fsdp",))
+    on_each_device = jax.shard_map(maxtext, mesh=mesh, in_specs=P("fsdp"), out_specs=P("fsdp"))
+    keep_context = jax.checkpoint_policies.save_only_these_names("context")
+
     @jax.jit
     def step(q, k, v, key):
-        out, pull = jax.vjp(jax.checkpoint(maxtext), q, k, v)
+        out, pull = jax.vjp(jax.checkpoint(on_each_device, policy=keep_context), q, k, v)
         batch = q[None], k[None], v[None]
         return (
             out,
@@ -128,6 +135,40 @@ def test_attention():
     expected, expected_lse = attend(*wide(q, k, v), window, added, 5.0, sinks, kept / 0.75)
     assert_near(dropped[0], expected)
     assert_near(lse[0], expected_lse)
+
+
+def test_attention_over_padding():
+    inputs = q, k, v, bias = draw((64, 4, 32), (64, 2, 32), (64, 2, 32), (64, 64))
+    slopes, sinks = np.float32([0.5, 0.25, 0.125, 0.0625]), np.float32([0, 1, 2, 3])
+    starts, real = np.int32([0, 64]), np.int32([0, 40])
+    ids = np.zeros((1, 64), np.int32)
+
+    def padded(q, k, v, bias, sinks):
+        out, lse = flash_attn_func(
+            q[None], k[None], v[None], bias=bias, return_lse=True, cu_seqlens_q=real,
+            cu_seqlens_kv=real, sinks=sinks, segment_ids=(ids, ids),
+        )  # fmt: skip
+        return (out[0].astype(jnp.float32) * q).sum() + lse[0, :, :40].sum()
+
+    def expected(q, k, v, bias, sinks):
+        out, lse = attend(q[:40], k[:40], v[:40], True, bias[:40, :40], sinks=sinks)
+        return (out * q[:40]).sum() + lse.sum()
+
+    @jax.jit
+    def step(q, k, v, bias, sinks):
+        return jax.grad(padded, range(5))(q, k, v, bias, sinks), flash_attn_varlen(
+            q, k, v, starts, starts, real, real, 40, 40, 0.0, None, False, (-1, -1), True, True,
+            softcap=5.0, sinks=sinks, alibi_slopes=slopes,
+        )  # fmt: skip
+
+    gradients, (out, lse) = jax.device_get(step(*inputs, sinks))
+    assert_descends(gradients, expected, (*inputs, sinks))
+    distance = abs(np.arange(40)[:, None] - np.arange(40))
+    alibi = -slopes[:, None, None] * distance
+    wanted, wanted_lse = attend(*wide(q[:40], k[:40], v[:40]), True, alibi, 5.0, sinks)
+    assert_near(out[:40], wanted)
+    assert_near(lse[:, :40], wanted_lse)
+    assert not out[40:].any()
 
 
 def test_a_stack_of_mlps():
@@ -185,9 +226,11 @@ def test_training_in_mxfp4():
             return out, *pull(cotangent)
 
         recipe = Fp4Recipe.maxtext()
+        own = Fp4Recipe(hadamard=(), highp=("dgrad",), floor_scales=True, weight_2d=True)
         return (
             trained(gemm_fp4_bf16, dout),
             trained(lambda x, w: gemm_fp4_bf16(x, w, sr_key=key, recipe=recipe), dout),
+            trained(lambda x, w: gemm_fp4_bf16(x, w, recipe=own), dout),
             trained(lambda x, w: gemm_fp4_gate_up_bf16(x, w, -w)[0], dout),
             trained(lambda x, w: gemm_fp4_gate_up_raw(x, -w, w)[1], dout),
         )
@@ -219,12 +262,15 @@ def test_stored_mxfp4():
         weight = default_workspace().get_or_quantize(w, MXFP4Quantizer.for_weight())
         activation = MXFP4Quantizer.for_activation().quantize(x)
         gradient = MXFP4Quantizer.for_grad()(x)
+        unfused = MXFP4Quantizer(columnwise=False, use_fused_kernel=False)
         dual = ops.cast_mxfp4_dual(w, shuffle_fp4=True, use_sr_col=True, sr_key=key, sr_role=1)
         rough = (
             product(activation.rowwise_tuple(), weight.rowwise_tuple()),
             product(gradient.rowwise_tuple(), weight.columnwise_tuple()),
             product(ops.cast_mxfp4(x, shuffle_fp4=False), dual[:2]),
             product(gradient.rowwise_tuple(), dual[2:]),
+            gemm_a16w4(x, *quantize(w, jnp.int4, block=(1, 128))),
+            product(unfused(x).rowwise_tuple(), dual[2:]),
         )
         return stored, mxfp4_to_bf16(b, b_scale), exact, rough, weight
 
@@ -236,7 +282,7 @@ def test_stored_mxfp4():
     assert_near(a, x, FP4_ERROR)
     for found in exact:
         assert_near(found, a @ b.T)
-    for found, expected in zip(rough, (x @ w.T, x @ w) * 2, strict=True):
+    for found, expected in zip(rough, (x @ w.T, x @ w) * 3, strict=True):
         assert_near(found, expected, FP4_ERROR)
     assert isinstance(weight, Mxfp4Tensor)
     assert (weight.has_rowwise, weight.has_columnwise) == (True, True)
@@ -245,7 +291,8 @@ def test_stored_mxfp4():
 def test_the_cache_of_weights():
     (weight,) = draw((64, 64))
     quantizer = MXFP4Quantizer.for_weight()
-    for cache in (WeightWorkspace(), default_workspace()):
+    own = WeightWorkspace()
+    for cache in (own, default_workspace()):
         first = cache.get_or_quantize(weight, quantizer, cache_name="w")
         kept = cache.get_or_quantize(-weight, quantizer, cache_name="w", skip_update_flag=True)
         forced = cache.get_or_quantize(weight, quantizer, cache_name="w", force_update=True)
@@ -254,10 +301,12 @@ def test_the_cache_of_weights():
         cache.evict("gone")
         assert ("w" in cache, len(cache), list(cache.keys())) == (True, 1, ["w"])
     reset_default_workspace()
-    assert len(default_workspace()) == 0
-    cache.reset()
-    assert len(cache) == 0
+    assert (len(default_workspace()), len(own)) == (0, 1)
+    own.reset()
+    assert len(own) == 0
 
 
 def test_the_install_step():
+    assert jax_aiter.__version__
+    assert (jax_aiter.mha.flash_attn_func, jax_aiter.ops) == (flash_attn_func, ops)
     assert fetch_mha.main(["--force", "--skip-arch-check"]) == 0
