@@ -1,5 +1,5 @@
-// The contract between the Hopper kernels and their launch plans: tiles, parameters and variants.
-// Both sides compile this file, so a variant is one row here. Attention has a file of its own.
+// What all the Hopper kernels agree on with their launch plans, and the tiles and parameters of
+// gemm.cuh's main loop. Each kernel's variants are in a *_params.h of its own.
 #ifndef JA_HOPPER_PARAMS_H
 #define JA_HOPPER_PARAMS_H
 
