@@ -138,7 +138,7 @@ def test_attention():
 
 
 def test_attention_over_padding():
-    inputs = q, k, v, bias = draw((64, 4, 32), (64, 2, 32), (64, 2, 32), (64, 64))
+    inputs = q, k, v, _ = draw((64, 4, 32), (64, 2, 32), (64, 2, 32), (64, 64))
     slopes, sinks = np.float32([0.5, 0.25, 0.125, 0.0625]), np.float32([0, 1, 2, 3])
     starts, real = np.int32([0, 64]), np.int32([0, 40])
     ids = np.zeros((1, 64), np.int32)

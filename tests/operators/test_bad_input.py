@@ -96,7 +96,10 @@ WRONG_VALUES = [
     (lambda: packed(OFFSETS, OFFSETS[1:]), r"cu_seqlens_k .* must have \[3\]"),
     (lambda: packed(OFFSETS, OFFSETS, OFFSETS[1:]), "cu_seqlens_q_logical has shape"),
     (lambda: packed(max_seqlen_k=-1), "max_seqlen_k must be at least 0"),
-    (lambda: packed(alibi_slopes=ones(3, 6, dtype=F32)), r"\[3, 6\], but must have \[6\] or \[2, 6\]"),
+    (
+        lambda: packed(alibi_slopes=ones(3, 6, dtype=F32)),
+        r"\[3, 6\], but must have \[6\] or \[2, 6\]",
+    ),
     (lambda: like_jax(mask=ones(3, 4, dtype=bool)), r"mask \[3, 4\] must broadcast"),
     (lambda: like_jax(local_window_size=(1, -1)), "local_window_size must be at least 0"),
     (lambda: like_jax(query_seq_lengths=OFFSETS), r"query_seq_lengths .* must have \[2\]"),
