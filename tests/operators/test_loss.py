@@ -93,7 +93,8 @@ def test_it_never_holds_all_the_logits(tokens, depth, share, reduction):
 def test_the_mean_makes_its_logits_once_and_only_the_gradients_asked_for(moving, products):
     operands = pose(cases.cross_entropy(1100, 8, 8)).operands
     compiled = jax.jit(jax.value_and_grad(mean_loss, moving)).lower(*operands).compile()
-    assert hlo.kernel_calls(compiled, "gemm") == products
+    calls = hlo.kernel_calls(compiled, "gemm") + hlo.kernel_calls(compiled, "gemm_batched")
+    assert calls == 2 * products  # for the first chunk, and in the loop over the others
 
 
 @on_the_cpu

@@ -64,7 +64,7 @@ def test_it_lowers_with_no_fallback_and_moves_the_bytes_in_the_manual(machine, p
         program = traced.lower(lowering_platforms=(machine.platform,)).as_text()
     families = {choice.family for choice in kernels}
     assert families <= {"hopper" if machine == H100 else "cdna", "portable"}
-    assert {"attention", "attention_backward", "gemm", "rope"} <= {x.operator for x in kernels}
+    assert {"attention", "attention_backward", "gemm", "rope_qkv"} <= {x.operator for x in kernels}
     assert "stablehlo.dot" not in program
 
     tables = 4 * TABLE + 2 * TABLE  # the embedding in f32, and the head

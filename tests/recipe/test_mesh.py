@@ -88,7 +88,7 @@ def test_fsdp_gathers_a_layers_weights_quantised(precision):
 def test_with_remat_attention_runs_once_a_layer():
     compiled = loss_and_gradients(TIED, **EVERYTHING)[2]
     assert hlo.kernel_calls(compiled, "attention") == TIED.layers
-    assert hlo.kernel_calls(compiled, "silu_and_mul") == 2 * TIED.layers  # which is recomputed
+    assert hlo.kernel_calls(compiled, "gemm_swiglu") == 2 * TIED.layers  # which is recomputed
 
 
 QUICK = ("train", "--json", "--seq-len", 16, "--steps", 8)

@@ -22,7 +22,7 @@ def test_it_learns_a_text_and_goes_on_from_what_it_saved(cli):
     assert first["tokens_per_second"] > 0
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
     operators = {kernel.split("_")[0] for kernel in first["kernels"]}
-    assert operators == {"attention", "cross", "gemm", "rms", "rope", "silu"}
+    assert operators == {"attention", "cross", "gemm", "rms", "rope"}
 
     second = cli(*common, "--model", "model", "--steps", 1, "--remat").json()
     assert second["losses"][0] < 0.5
