@@ -13,6 +13,9 @@ enum {
   SLICE_COLUMNS = 128,
   // The rows of one step's own sums that wait in the L1 cache to be promoted.
   PROMOTED_ROWS = 8 * STRIP,
+  // The rows of a panel whose lines of out are fetched together.
+  WRITTEN_ROWS = 2 * STRIP,
+  LINE_BYTES = LINE_FLOATS * sizeof(float),
 };
 
 typedef struct gemm_job {
@@ -90,18 +93,55 @@ static void add_step(const blocked_gemm *gemm, panel_sums sums, strips a, float 
   }
 }
 
-JA_INLINE void store_sums(ja_dtype dtype, const ja_tensor *out, span rows, span columns,
-                          const float *sums) {
-  for (int64_t i = 0; i < rows.count; ++i) {
-    char *row = row_of(out, rows.first + i) + columns.first * ja_dtype_bytes(dtype);
-    for (int64_t j = 0; j < columns.count; j += PANEL) {
-      JA_UNROLL
-      for (int64_t lane = 0; lane < PANEL; lane += LANES) {
-        if (j + lane >= columns.count) break;
-        vec_store(dtype, row, j + lane, columns.count,
-                  vec_get(sums + j * rows.count + i * PANEL + lane));
+JA_INLINE void store_vector(ja_dtype dtype, bool of_pairs, char *row, int64_t index, int64_t size,
+                            vec sums) {
+#if JA_HAS_PAIRS
+  if (dtype == JA_BF16 && of_pairs && index + LANES <= size) {
+    *(unaligned_vec_u16 *)(row + 2 * index) = vec_round_pair_sums(sums);
+    return;
+  }
+#endif
+  (void)of_pairs;
+  vec_store(dtype, row, index, size, sums);
+}
+
+JA_INLINE void store_sums(ja_dtype dtype, const blocked_gemm *gemm, panel_sums sums) {
+  const bool of_pairs = gemm->pairs && !gemm->finish;
+  const int64_t row_bytes = gemm->out->strides[0] * ja_dtype_bytes(dtype);
+  char *row = row_of(gemm->out, sums.rows.first) + sums.columns.first * ja_dtype_bytes(dtype);
+  for (int64_t i = 0; i < sums.rows.count; ++i, row += row_bytes) {
+    JA_UNROLL
+    for (int64_t j = 0; j < PANEL; j += LANES) {
+      if (j >= sums.columns.count) break;
+      store_vector(dtype, of_pairs, row, j, sums.columns.count, vec_get(sums.data + i * PANEL + j));
+    }
+  }
+}
+
+static void write_panel(const blocked_gemm *gemm, panel_sums sums) {
+  if (gemm->finish) gemm->finish(gemm->args, sums);
+  JA_SPECIALIZE(gemm->out->dtype, store_sums, gemm, sums);
+}
+
+// A few rows at a time, so that their lines of out arrive while they are multiplied, and their sums
+// are written from the L1 cache.
+static void add_last_step(const blocked_gemm *gemm, panel_sums sums, strips a, float *b,
+                          span depth) {
+  const int64_t element = ja_dtype_bytes(gemm->out->dtype);
+  const bool starts_afresh = depth.first == 0 && !gemm->promote;
+  for (int64_t i = 0; i < sums.rows.count; i += WRITTEN_ROWS) {
+    const span rows = {sums.rows.first + i, ja_min(WRITTEN_ROWS, sums.rows.count - i)};
+    for (int64_t row = rows.first; row < rows.first + rows.count; ++row) {
+      const char *to = row_of(gemm->out, row) + sums.columns.first * element;
+      for (int64_t byte = 0; byte < sums.columns.count * element; byte += LINE_BYTES) {
+        __builtin_prefetch(to + byte, 1);
       }
     }
+    const panel_sums part = {sums.data + (starts_afresh ? 0 : i * PANEL), rows, sums.columns};
+    strips own = a;
+    own.data += i / STRIP * a.strip_stride;
+    add_step(gemm, part, own, b, depth);
+    write_panel(gemm, part);
   }
 }
 
@@ -129,14 +169,14 @@ static void compute_block(void *data, int64_t index, int32_t worker) {
     const slab b = {&gemm->b, columns.first, columns.count, k, depth.count};
     for (int64_t j = 0; j < columns.count; j += PANEL) {
       if (j % SLICE_COLUMNS == 0) gemm->load_b(scratch.b, part_of(b, j, SLICE_COLUMNS));
-      add_step(gemm, panel_at(scratch.sums, rows, columns, j), a,
-               scratch.b + j % SLICE_COLUMNS * words_of(gemm, depth.count), depth);
+      float *panel = scratch.b + j % SLICE_COLUMNS * words_of(gemm, depth.count);
+      const panel_sums sums = panel_at(scratch.sums, rows, columns, j);
+      (k + depth.count < gemm->depth ? add_step : add_last_step)(gemm, sums, a, panel, depth);
     }
   }
-  for (int64_t j = 0; gemm->finish && j < columns.count; j += PANEL) {
-    gemm->finish(gemm->args, panel_at(scratch.sums, rows, columns, j));
+  for (int64_t j = 0; gemm->depth == 0 && j < columns.count; j += PANEL) {
+    write_panel(gemm, panel_at(scratch.sums, rows, columns, j));
   }
-  JA_SPECIALIZE(gemm->out->dtype, store_sums, gemm->out, rows, columns, scratch.sums);
 }
 
 size_t ja_blocked_workspace(ja_target target, blocked_gemm gemm) {

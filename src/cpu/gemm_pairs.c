@@ -8,26 +8,45 @@ static const uint16_t *element_of(slab from, int64_t i, int64_t k) {
          (from.start + k) * tensor->strides[1];
 }
 
-// For a slab that is contiguous across K: steps k and k + 1 of the rows from i.
-JA_INLINE vec interleave(slab from, int64_t i, int64_t k) {
-  const uint16_t *even = element_of(from, 0, k);
-  const int64_t stride = from.of->data->strides[1];
-  prefetch_past(even, ROWS_AHEAD * stride + i);
-  prefetch_past(even, (ROWS_AHEAD + 1) * stride + i);
-  const vec low = vec_load(JA_BF16, even, i, from.count);
-  const vec high = k + 1 < from.depth ? vec_load(JA_BF16, even + stride, i, from.count) : (vec){0};
+// Elements from `i` of two steps of K, which have `count` each. A null `odd` is zeros.
+JA_INLINE vec interleave(const uint16_t *even, const uint16_t *odd, int64_t i, int64_t count) {
+  const vec low = vec_load(JA_BF16, even, i, count);
+  const vec high = odd ? vec_load(JA_BF16, odd, i, count) : (vec){0};
   return (vec)((vec_u32)low >> 16 | (vec_u32)high);
 }
 
-// Lays such a slab out as [pieces, pairs, width], `piece_stride` apart, a few steps of K at a time.
-// Where a vector is wider than a piece, the excess lands on the next pair's place or on padding.
+// ROWS_AHEAD steps of one piece, where whole vectors may be read.
+JA_INLINE void deal_whole(int64_t width, float *to, const uint16_t *from, int64_t stride) {
+  JA_UNROLL
+  for (int64_t k = 0; k < ROWS_AHEAD; k += 2) {
+    JA_UNROLL
+    for (int64_t j = 0; j < width; j += LANES) {
+      const uint16_t *even = from + k * stride + j;
+      prefetch_past(even, ROWS_AHEAD * stride);
+      prefetch_past(even, (ROWS_AHEAD + 1) * stride);
+      vec_put(to + k / 2 * width + j, interleave(even, even + stride, 0, LANES));
+    }
+  }
+}
+
+// Lays a slab that is contiguous across K out as [pieces, pairs, width], `piece_stride` apart, a
+// few steps of K at a time. Where a vector is wider than a piece, the excess lands on the next
+// pair's place or on padding.
 JA_INLINE void deal_pairs(int64_t width, float *to, int64_t piece_stride, slab from) {
+  const int64_t stride = from.of->data->strides[1];
+  const uint16_t *source = element_of(from, 0, 0);
   for (int64_t start = 0; start < from.depth; start += ROWS_AHEAD) {
+    const int64_t end = ja_min(start + ROWS_AHEAD, from.depth);
     float *piece = to;
     for (int64_t i = 0; i < from.count; i += width, piece += piece_stride) {
-      for (int64_t k = start; k < ja_min(start + ROWS_AHEAD, from.depth); k += 2) {
+      if (end - start == ROWS_AHEAD && i + ja_max(width, LANES) <= from.count) {
+        deal_whole(width, piece + start / 2 * width, source + start * stride + i, stride);
+        continue;
+      }
+      for (int64_t k = start; k < end; k += 2) {
+        const uint16_t *even = source + k * stride, *odd = k + 1 < end ? even + stride : NULL;
         for (int64_t j = 0; j < width && i + j < from.count; j += LANES) {
-          vec_put(piece + k / 2 * width + j, interleave(from, i + j, k));
+          vec_put(piece + k / 2 * width + j, interleave(even, odd, i + j, from.count));
         }
       }
     }
@@ -42,10 +61,11 @@ strips ja_pair_strips(float *to, slab from) {
     return (strips){to, strip_stride, 1, STRIP};
   }
   const matrix rows = {to, padded_stride(pairs)};
+  const int64_t ahead = ROWS_AHEAD * from.of->data->strides[0];
   for (int64_t i = 0; i < from.count; ++i) {
     const uint16_t *row = element_of(from, i, 0);
     for (int64_t k = 0; k < from.depth; k += PAIRS) {
-      prefetch_past(row, ROWS_AHEAD * from.of->data->strides[0] + k);
+      prefetch_past(row, ahead + k);
       vec_put(to + i * rows.stride + k / 2, vec_load_pairs(row + k, 0, from.depth - k));
     }
   }

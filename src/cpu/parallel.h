@@ -6,8 +6,9 @@
 #include "core/tensor.h"
 #include "core/workspace.h"
 
-// Waking a thread takes tens of microseconds, so each must be given about that much to do.
-enum { MULTIPLIES_PER_WORKER = 1 << 21, ELEMENTS_PER_TASK = 1 << 16 };
+// Waking a thread takes tens of microseconds, so a product gives each about that much to do. Passes
+// over rows are cut finer, as they mostly follow a product whose threads are still awake.
+enum { MULTIPLIES_PER_WORKER = 1 << 21, ELEMENTS_PER_TASK = 1 << 14 };
 
 // How many of the target's threads are worth using for this many multiply-adds.
 static inline int32_t workers_for(ja_target target, double multiplies) {

@@ -8,10 +8,13 @@
 #define JA_UNROLL _Pragma("GCC unroll 32")
 
 #if defined(__AVX512F__)
+#include <immintrin.h>
 enum { LANES = 16, VECTOR_REGISTERS = 32 };
 #elif defined(__AVX2__)
+#include <immintrin.h>
 enum { LANES = 8, VECTOR_REGISTERS = 16 };
 #elif defined(__aarch64__)
+#include <arm_neon.h>
 enum { LANES = 4, VECTOR_REGISTERS = 32 };
 #else
 enum { LANES = 4, VECTOR_REGISTERS = 16 };
@@ -30,6 +33,26 @@ JA_INLINE vec vec_select(vec_i32 mask, vec yes, vec no) {
   return (vec)((mask & (vec_i32)yes) | (~mask & (vec_i32)no));
 }
 
+// The first `bytes` of a vector, fewer than all. A load puts zeros after them.
+#if defined(__AVX512F__)
+JA_INLINE vec vec_load_bytes(const void *from, int64_t bytes) {
+  return (vec)_mm512_maskz_loadu_epi8((UINT64_C(1) << bytes) - 1, from);
+}
+JA_INLINE void vec_store_bytes(void *to, int64_t bytes, vec value) {
+  _mm512_mask_storeu_epi8(to, (UINT64_C(1) << bytes) - 1, (__m512i)value);
+}
+#else
+// Out of line, to keep the hot loops short.
+__attribute__((noinline, unused)) static vec vec_load_bytes(const void *from, int64_t bytes) {
+  vec value = {0};
+  __builtin_memcpy(&value, from, (size_t)bytes);
+  return value;
+}
+JA_INLINE void vec_store_bytes(void *to, int64_t bytes, vec value) {
+  __builtin_memcpy(to, &value, (size_t)bytes);
+}
+#endif
+
 // vec_dot_pairs adds to each lane of c the two products of the bf16 pairs in that lane of a and b.
 // The instruction takes subnormal numbers for zeros. Only AMD's is faster than two of vec_fma.
 #if defined(__AVX512F__)
@@ -40,6 +63,13 @@ JA_INLINE bool has_fast_pairs(void) {
 JA_INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
   return c;
+}
+
+// To the nearest even bf16. Like vec_dot_pairs, it takes subnormal numbers for zeros.
+JA_INLINE vec_u16 vec_round_pair_sums(vec sums) {
+  vec_u16 rounded;
+  __asm__("vcvtneps2bf16 %1, %0" : "=v"(rounded) : "v"(sums));
+  return rounded;
 }
 #define JA_HAS_PAIRS 1
 #else
@@ -57,8 +87,6 @@ JA_INLINE vec vec_dot_pairs(vec a, vec b, vec c) {
 //   vec_from_f16, vec_to_f16     IEEE conversions, rounding to nearest even
 //   vec_transpose(rows)          of a square of LANES vectors, in place
 #if defined(__AVX512F__)
-#include <immintrin.h>
-
 JA_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 JA_INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
 JA_INLINE vec vec_min(vec a, vec b) { return _mm512_min_ps(a, b); }
@@ -101,8 +129,6 @@ JA_INLINE void vec_transpose(vec rows[LANES]) {
 }
 
 #elif defined(__AVX2__)
-#include <immintrin.h>
-
 JA_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 JA_INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 JA_INLINE vec vec_min(vec a, vec b) { return _mm256_min_ps(a, b); }
@@ -156,8 +182,6 @@ JA_INLINE void vec_transpose(vec rows[LANES]) {
 }
 
 #elif defined(__aarch64__)
-#include <arm_neon.h>
-
 JA_INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 // Given a NaN, FMAX returns it and FMAXNM the other operand, whichever side it is on.
 JA_INLINE vec vec_max(vec a, vec b) { return vbslq_f32(vcgtq_f32(a, b), a, b); }

@@ -44,13 +44,6 @@ JA_INLINE vec_u16 vec_encode(ja_dtype dtype, vec value) {
   return vec_narrow((vec_u32)vec_select(is_nan, (vec)quiet, (vec)nearest_even) >> 16);
 }
 
-// The first `bytes` of a vector, followed by zeros. Out of line, to keep the hot loops short.
-__attribute__((noinline, unused)) static vec vec_load_bytes(const void *from, int64_t bytes) {
-  vec value = {0};
-  memcpy(&value, from, (size_t)bytes);
-  return value;
-}
-
 JA_INLINE vec vec_load_whole(ja_dtype dtype, const void *from) {
   if (dtype == JA_F32) return *(const unaligned_vec *)from;
   return vec_decode(dtype, *(const unaligned_vec_u16 *)from);
@@ -79,7 +72,7 @@ JA_INLINE void vec_store(ja_dtype dtype, void *row, int64_t index, int64_t size,
   } else {
     vec tail = {0};
     vec_store_whole(dtype, &tail, value);
-    memcpy(to, &tail, (size_t)((size - index) * ja_dtype_bytes(dtype)));
+    vec_store_bytes(to, (size - index) * ja_dtype_bytes(dtype), tail);
   }
 }
 
