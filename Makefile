@@ -7,6 +7,7 @@ BUILD ?= build
 DIST ?= dist
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
+ENV_FLAGS ?=
 GPU_WORKERS ?= 12
 FUZZ_SECONDS ?= 1800
 # Where there is an NVIDIA driver, JAX comes with the CUDA version that it supports.
@@ -68,7 +69,7 @@ test-amd-full: amd-compiler lib env ## The same with every case, large ones incl
 	$(PYTEST) -n auto --maxprocesses 8 --simulator --large --timeout 0
 
 # Another build of the library alone, in a folder of BUILD: $(call variant,FOLDER,FLAGS[,TARGET])
-variant = $(MAKE) lib BUILD=$(BUILD)/$(1) CMAKE_FLAGS='$(CMAKE_FLAGS) -DJA_XLA=OFF $(2)' LIB_TARGET=$(3)
+variant = $(MAKE) lib BUILD=$(BUILD)/$(1) CMAKE_FLAGS='$(CMAKE_FLAGS) -DJA_XLA=OFF $(2)' LIB_TARGET='$(3)'
 CPU_ONLY := -DJA_CUDA=OFF -DJA_ROCM=OFF
 
 sanitized:
@@ -83,7 +84,8 @@ fuzz: sanitized ## Fuzz the C API for FUZZ_SECONDS, and keep the corpus
 	  -artifact_prefix=$(BUILD)/ $(BUILD)/corpus
 
 test-threads: ## Make concurrent calls under TSan; needs clang 22's runtimes
-	$(call variant,thread,$(CPU_ONLY) -DJA_SANITIZE=THREAD -DCMAKE_C_COMPILER=clang-22,ja_concurrent_calls)
+	$(call variant,thread,$(CPU_ONLY) -DJA_XLA=ON -DJA_SANITIZE=THREAD -DCMAKE_C_COMPILER=clang-22,ja_concurrent_calls ja_xla_pool)
+	$(BUILD)/thread/ja_xla_pool
 	$(BUILD)/thread/ja_concurrent_calls
 
 AARCH64_SUITES ?= suites=arguments,rms_norm,softmax,rope,quantize,cast,gemm_batched,kv_cache
@@ -173,7 +175,7 @@ amd-compiler: tools ## Fetch clang 22 and LLVM's tools from conda-forge, unless 
 # environments share one build.
 env: tools ## Make a virtual environment, .venv-<version>, with the package installed editable
 	@test -x $(VENV)/bin/python || $(TOOLS)/bin/uv venv --quiet --python $(PYTHON) $(VENV)
-	$(INSTALL) '$(JAX)' --group test --editable '.[recipe]' -C wheel.cmake=false
+	$(INSTALL) $(ENV_FLAGS) '$(JAX)' --group test --editable '.[recipe]' -C wheel.cmake=false
 	@ln -sf $(JAX_AITER_LIBRARY) python/jax_aiter/
 
 tools: $(TOOLS)/installed
@@ -217,4 +219,4 @@ manual: lib env ## Pin what was added to the public interface, and rewrite the g
 	cd tests && JAX_PLATFORMS=cpu $(abspath $(VENV))/bin/python -m manual
 
 clean: ## Remove the build and the environments that were made here
-	rm -rf build .venv-tools .venv-maxtext .venv-3.*
+	rm -rf build .venv-3.* $(addprefix .venv-,tools maxtext oldest newest transformers)

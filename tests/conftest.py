@@ -1,8 +1,10 @@
 """Sets the machine up for the tests, and chooses among the CPU, GPU and simulator suites."""
 
+import collections
 import contextlib
 import fcntl
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--simulator", action="store_true", help="the same in the wave simulator")
     parser.addoption("--large", action="store_true", help="simulate main_family's tests too")
     parser.addoption("--one-isa", action="store_true", help="of the CPU's, only the best")
+    parser.addoption("--every", type=int, default=1, help="run one in so many of a test's cases")
     parser.addoption("--huge", action="store_true", help="on the CPU too, pass 2^31 elements")
 
 
@@ -71,6 +74,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(fixture, _families(metafunc.config, fixture), ids=str, indirect=True)
 
 
+def _sample(items, every):
+    """At least one case of each test. They are drawn, since a stride would keep to one family."""
+    by_test = collections.defaultdict(list)
+    for item in items:
+        by_test[item.nodeid.partition("[")[0]].append(item)
+    draw = random.Random(0).sample
+    return {item for cases in by_test.values() for item in draw(cases, -(-len(cases) // every))}
+
+
 def pytest_collection_modifyitems(config, items):
     on_gpu, simulated = config.getoption("--gpu"), config.getoption("--simulator")
 
@@ -85,8 +97,9 @@ def pytest_collection_modifyitems(config, items):
             return "family" in item.fixturenames
         return not (on_gpu or simulated) or bool(FAMILY_FIXTURES.intersection(item.fixturenames))
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    kept = _sample(filter(is_wanted, items), config.getoption("--every"))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
     if simulated:
         from simulator import standin
 

@@ -18,3 +18,11 @@ add_test(NAME cpu COMMAND ja_tests cpu)
 # The plain loop is most of the work, and the sanitisers are here to watch the library.
 set_source_files_properties(attention_reference.c paged_reference.c
                             PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
+
+if(JA_XLA)
+  add_executable(ja_xla_pool xla_pool.c ${PROJECT_SOURCE_DIR}/src/xla/thread_pool.c)
+  target_include_directories(ja_xla_pool SYSTEM PRIVATE ${JA_XLA_INCLUDE_DIR})
+  target_link_libraries(ja_xla_pool PRIVATE ja_options Threads::Threads)
+  set_target_properties(ja_xla_pool PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  add_test(NAME xla_pool COMMAND ja_xla_pool)
+endif()

@@ -63,6 +63,8 @@ int cuDevicePrimaryCtxRetain(void **context, int device) {
   return 0;
 }
 
+void *stand_in_cuda_stream(int device) { return &DEVICES[device]; }
+
 int cuStreamGetCtx(void *stream, void **context) {
   MAY_FAIL("query");
   *context = stream;

@@ -32,6 +32,11 @@ int hipGetDevicePropertiesR0600(ja_hip_properties *properties, int device) {
   return injected("query");
 }
 
+void *stand_in_hip_stream(int device) {
+  static int ordinals[HIP_DEVICES] = {GFX942, GFX950};
+  return &ordinals[device];
+}
+
 int hipStreamGetDevice(const int *stream, int *device) {
   *device = *stream;
   return injected("query");

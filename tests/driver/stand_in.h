@@ -12,6 +12,10 @@
 enum { SM_90, SM_80, SM_120, CUDA_DEVICES };
 enum { GFX942, GFX950, HIP_DEVICES };
 
+// A stream on one of those devices.
+void *stand_in_cuda_stream(int device);
+void *stand_in_hip_stream(int device);
+
 // Lets this thread make `spared` calls of a kind, and fails the next. The kinds are "init",
 // "query", "select", "load", "find", "reserve", "describe" and "launch", or "any". Null fails
 // nothing.

@@ -36,15 +36,19 @@ static int in_new_process(const sketch *call, const gpu_target *gpu, int spared)
 
 int main(void) {
   sketch *calls = draw_calls(1, MOST_CPU_WORK);
-  size_t recoveries = 0;
+  size_t recoveries = 0, untried = 0;
   for (const sketch *call = calls; call < calls + OPERATOR_COUNT; ++call) {
     for (const gpu_target *gpu = GPU_TARGETS; gpu < GPU_TARGETS + GPU_TARGET_COUNT; ++gpu) {
       int spared = 0;
       while (spared < MOST_DRIVER_CALLS && in_new_process(call, gpu, spared) == RECOVERED) ++spared;
       recoveries += (size_t)spared;
+      if (spared == 0) {
+        printf("%s made no driver call on target %td\n", call->op->name, gpu - GPU_TARGETS);
+        ++untried;
+      }
     }
   }
   printf("recovered from %zu driver errors\n", recoveries);
   free(calls);
-  return recoveries < OPERATOR_COUNT * GPU_TARGET_COUNT;
+  return untried > 0;
 }

@@ -9,13 +9,13 @@
 #include "stand_in.h"
 
 const gpu_target GPU_TARGETS[GPU_TARGET_COUNT] = {
-    {{JA_BACKEND_CUDA, 90, JA_FAMILY_AUTO, 0}, SM_90},
-    {{JA_BACKEND_CUDA, 90, JA_FAMILY_PORTABLE, 0}, SM_90},
-    {{JA_BACKEND_CUDA, 80, JA_FAMILY_AUTO, 0}, SM_80},
-    {{JA_BACKEND_CUDA, 120, JA_FAMILY_AUTO, 0}, SM_120},
-    {{JA_BACKEND_ROCM, 942, JA_FAMILY_AUTO, 0}, GFX942},
-    {{JA_BACKEND_ROCM, 950, JA_FAMILY_AUTO, 0}, GFX950},
-    {{JA_BACKEND_ROCM, 950, JA_FAMILY_PORTABLE, 0}, GFX950},
+    {{JA_BACKEND_CUDA, 90, JA_FAMILY_AUTO, 0}, SM_90, stand_in_cuda_stream},
+    {{JA_BACKEND_CUDA, 90, JA_FAMILY_PORTABLE, 0}, SM_90, NULL},
+    {{JA_BACKEND_CUDA, 80, JA_FAMILY_AUTO, 0}, SM_80, stand_in_cuda_stream},
+    {{JA_BACKEND_CUDA, 120, JA_FAMILY_AUTO, 0}, SM_120, NULL},
+    {{JA_BACKEND_ROCM, 942, JA_FAMILY_AUTO, 0}, GFX942, NULL},
+    {{JA_BACKEND_ROCM, 950, JA_FAMILY_AUTO, 0}, GFX950, stand_in_hip_stream},
+    {{JA_BACKEND_ROCM, 950, JA_FAMILY_PORTABLE, 0}, GFX950, NULL},
 };
 
 void require(bool holds, const sketch *call, const char *subject, const char *otherwise) {
@@ -48,7 +48,11 @@ ja_status launch_call(const sketch *call, const gpu_target *gpu) {
   require(plan.workspace_bytes <= INT64_MAX, call, plan.kernel, "the workspace's size overflows");
   // NOLINTNEXTLINE(performance-no-int-to-ptr): like the tensors' data, it is never read
   void *workspace = (void *)(uintptr_t)(4096 + JA_WORKSPACE_ALIGNMENT);
-  const ja_context context = {sizeof context, gpu->target, workspace, plan.workspace_bytes,
+  const ja_context context = {sizeof context,
+                              gpu->target,
+                              workspace,
+                              plan.workspace_bytes,
+                              .stream = gpu->stream ? gpu->stream(gpu->device) : NULL,
                               .device = gpu->device};
   return ja_operator_run(call->op, &context, &args);
 }

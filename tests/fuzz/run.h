@@ -9,7 +9,8 @@
 
 typedef struct gpu_target {
   ja_target target;
-  int device;  // the stand-in's device of that kind
+  int device;                   // the stand-in's device of that kind
+  void *(*stream)(int device);  // null for the default stream, which JAX never uses
 } gpu_target;
 
 enum { GPU_TARGET_COUNT = 7 };

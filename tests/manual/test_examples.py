@@ -1,16 +1,19 @@
-"""Runs each block of Python in the manual, as it stands there.
+"""Runs each block of Python in the manual, as it stands there, and parses each command.
 
 A block may use names that its text explains, and may only define a function. So each runs between
 code that gives those names and code that uses what it made.
 """
 
 import contextlib
+import re
+import shlex
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_aiter import cli
 from manual import markdown
 from support.nnx import import_nnx
 
@@ -113,3 +116,18 @@ def test_example(page, block, around):
         exec(compile(block, page, "exec"), names)
         results = jax.tree.leaves(eval(result, names))
     assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in results)
+
+
+COMMANDS = [
+    command
+    for page in markdown.PAGES
+    for block in markdown.code(page, "sh")
+    for command in re.findall(r"^jax-aiter (.*)", block.replace("\\\n", " "), re.MULTILINE)
+]
+
+
+def test_every_command_parses():
+    assert COMMANDS
+    for command in COMMANDS:
+        with_values = re.sub(r"\$\w+", "0", command)
+        cli._parser().parse_args(shlex.split(with_values, comments=True))

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-import resource
+import shutil
 import struct
 import subprocess
 import sys
@@ -218,11 +218,45 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     assert memory.host_capacity() == 2**20
 
 
-def test_a_model_over_a_cap_on_memory_is_refused_before_it_is_read(saved):
-    edit(saved / "config.json", {"hidden_size": 2**19})
-    cap = f"import resource; resource.setrlimit({resource.RLIMIT_AS}, (2**33, 2**33))"
-    program = f"{cap}; from jax_aiter.cli import main; exit(main())"
-    command = [sys.executable, "-c", program, "train", "--model", saved]
-    outcome = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert outcome.returncode == 2
-    assert "and the device has 8.0;" in outcome.stderr
+CAPPED = """
+import contextlib, io, json, resource, sys, time
+resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+from jax_aiter.cli import main
+for arguments in json.loads(sys.argv[1]):
+    start = time.process_time()
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        status = main(arguments)
+    print(json.dumps([status, said.getvalue(), time.process_time() - start]))
+"""
+
+
+def test_each_limit_is_refused_quickly_under_a_cap_on_memory(saved, tmp_path):
+    def folder(name, change, large=None):
+        copy = shutil.copytree(saved, tmp_path / name)
+        edit(copy / "config.json", change)
+        if large:
+            os.truncate(copy / large, 2**28 + 1)
+        return copy
+
+    folders = {
+        folder("large", {"hidden_size": 2**23}): "the device has 8.0",
+        folder("deep", {"num_hidden_layers": 1025}): "the limit is 1024",
+        folder("wide", {"intermediate_size": 2**24 + 1}): "the limit is",
+        folder("heads", {"head_dim": 258}): "head_dim is 258",
+        folder("config", {}, "config.json"): "config.json",
+        folder("tokenizer", {}, "tokenizer.json"): "tokenizer.json",
+    }
+    runs = {(*x, "--model", path): message for path, message in folders.items() for x in COMMANDS}
+    runs |= {
+        ("train", "--text", "/dev/stdin"): "is too large",
+        ("train", "--batch", 2**31 - 1): "use a smaller --batch",
+        ("train", "--seq-len", 2**31 - 1): "is too short",
+        ("train", "--model", "llama3.1-8b"): "use fewer --layers",
+        ("generate", "--prompt", "to be", "--model", "llama3.1-8b"): "the device has 8.0",
+    }
+    command = [sys.executable, "-c", CAPPED, json.dumps([[*map(str, x)] for x in runs])]
+    with subprocess.Popen("yes", stdout=subprocess.PIPE) as endless:
+        lines = subprocess.check_output(command, stdin=endless.stdout, text=True).splitlines()
+    for (arguments, message), line in zip(runs.items(), lines, strict=True):
+        status, said, seconds = json.loads(line)
+        assert (status, message in said, seconds < 30) == (2, True, True), (arguments, line)
