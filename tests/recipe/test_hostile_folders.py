@@ -238,21 +238,23 @@ def test_each_limit_is_refused_quickly_under_a_cap_on_memory(saved, tmp_path):
             os.truncate(copy / large, 2**28 + 1)
         return copy
 
+    no_room = "and the device has 8.0;"
     folders = {
-        folder("large", {"hidden_size": 2**23}): "the device has 8.0",
+        folder("large", {"hidden_size": 2**23}): no_room,
         folder("deep", {"num_hidden_layers": 1025}): "the limit is 1024",
         folder("wide", {"intermediate_size": 2**24 + 1}): "the limit is",
         folder("heads", {"head_dim": 258}): "head_dim is 258",
-        folder("config", {}, "config.json"): "config.json",
-        folder("tokenizer", {}, "tokenizer.json"): "tokenizer.json",
+        folder("config", {}, "config.json"): "config.json has 256 MiB",
+        folder("tokenizer", {}, "tokenizer.json"): "tokenizer.json has 256 MiB",
     }
     runs = {(*x, "--model", path): message for path, message in folders.items() for x in COMMANDS}
     runs |= {
+        ("train", "--model", folder("trained", {"hidden_size": 2**19})): no_room,
         ("train", "--text", "/dev/stdin"): "is too large",
         ("train", "--batch", 2**31 - 1): "use a smaller --batch",
         ("train", "--seq-len", 2**31 - 1): "is too short",
         ("train", "--model", "llama3.1-8b"): "use fewer --layers",
-        ("generate", "--prompt", "to be", "--model", "llama3.1-8b"): "the device has 8.0",
+        ("generate", "--prompt", "to be", "--model", "llama3.1-8b"): no_room,
     }
     command = [sys.executable, "-c", CAPPED, json.dumps([[*map(str, x)] for x in runs])]
     with subprocess.Popen("yes", stdout=subprocess.PIPE) as endless:
