@@ -37,7 +37,7 @@ export PATH := $(PATH):$(abspath $(LLVM))/bin
 .PHONY: help demo test test-cpu test-amd test-amd-full test-transformers test-hub test-slow test-gpu \
         test-rivals test-sanitized test-threads test-aarch64 sanitized fuzz manual \
         test-c test-python test-maxtext test-sdk \
-        test-gpu-memcheck test-gpu-racecheck lib wheel amd-compiler cuda12-compiler \
+        test-gpu-memcheck test-gpu-racecheck test-gpu-leaks lib wheel amd-compiler cuda12-compiler \
         env tools lint lint-c lint-python lint-scripts format clean
 .NOTPARALLEL:
 
@@ -137,6 +137,10 @@ test-gpu-memcheck: $(C_TESTS) ## Run a subset of them under compute-sanitizer
 
 test-gpu-racecheck: $(C_TESTS) ## Run a tour of the kernels under compute-sanitizer's racecheck
 	@status=0; $(call for_each_family,$(RACECHECK),tour) $(await_families)
+
+test-gpu-leaks: $(C_TESTS) ## Count an otherwise idle NVIDIA GPU's free memory around 100,000 calls
+	PYTHONPATH=$(CURDIR)/python$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m pytest --gpu -m alone \
+	  $(PYTEST_FLAGS) tests/binding
 
 $(C_TESTS):
 	$(MAKE) lib
