@@ -224,6 +224,7 @@ struct outlet {
     const bool floats = is_part || p.result.out.type == JA_F32;
     const bool terms = !is_part && has_terms(p.result);
     if (!floats && !terms) return pack_all<TYPE>(rounded, sums);
+    if (!is_part && accumulates(p.result)) return accumulate<TYPE>(rounded, sums, p.result);
 
     UNROLL for (int panel = 0; panel < B_PANELS; ++panel) {
       const int first = panel * JA_PANEL;
@@ -295,20 +296,26 @@ DEVICE void multiply_jobs(const params &p, fitted_shared &shared, int warp) {
   // The last job multiplies nothing, and only sends the finished tile off.
   for (;;) {
     const tile_job job = next_job(shared, posted);
-    if (has_terms(p.result) && job.steps > 0 && job.part_row < 0) {
-      prefetch_terms(p.result, {job.corner.column, job.corner.row + own_row, job.corner.product},
-                     own_columns(p, job, own_row));
+    const bool is_whole = job.steps > 0 && job.part_row < 0;
+    const bool fetches = is_whole && accumulates(p.result);
+    const int3 corner = {job.corner.column, job.corner.row + own_row, job.corner.product};
+    if (is_whole && !fetches && has_terms(p.result)) {
+      prefetch_terms(p.result, corner, own_columns(p, job, own_row));
     }
-    NO_UNROLL for (int step = 0; step < job.steps || step * JA_PANEL < out.columns;) {
+    NO_UNROLL for (int step = 0;; ++step) {
       const bool stores = step * JA_PANEL < out.columns;
-      const int end = stores ? step + 1 : job.steps;
-      if (step < job.steps) multiply(step, end);
+      if (!stores && fetches) fetch_c(finished, p.result, corner, own_columns(p, job, own_row));
+      if (step < job.steps) multiply(step, stores ? step + 1 : job.steps);
+      if (!stores) break;
       UNROLL for (int panel = 0; panel < B_PANELS; ++panel) {
-        if (stores && panel == step) out.store(&finished[panel * STRIP_REGISTERS], panel);
+        if (panel == step) out.store(&finished[panel * STRIP_REGISTERS], panel);
       }
-      step = end;
     }
     if (job.steps > 0) out.aim(job, own_row);
+    if (fetches) {
+      wait_stores_read<0>();
+      arrange_c(finished, out.staging[0]);
+    }
     mma_wait<0>();
     pin(sums);
     if (job.steps == 0) break;

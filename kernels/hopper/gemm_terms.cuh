@@ -87,3 +87,60 @@ DEVICE void prefetch_terms(const ja_fitted_result &r, int3 at, int columns) {
     if (offset < bytes) prefetch_to_l2(element_of(r.c, at) + offset);
   }
 }
+
+// ---- Accumulating ----
+//
+// A 16-bit c fits the registers in which a rounded tile waits to leave. So where it is the only
+// term, it comes in whole vectors while the tile is multiplied.
+
+DEVICE bool accumulates(const ja_fitted_result &r) {
+  return r.c.data && r.c.type != JA_F32 && r.out.type != JA_F32 && !r.bias;
+}
+
+// Vector i of a lane is piece vector_piece() of a strip's row vector_row(i).
+constexpr int STRIP_VECTORS = STRIP_REGISTERS / 4, VECTOR_COLUMNS = 8;
+DEVICE int vector_row(int i) { return 4 * i + lane_index() / 8; }
+DEVICE int vector_piece() { return lane_index() % 8; }
+
+// Starts to load a warp's rows of c, which begin at `at`, as far as the first `columns`.
+template <int COUNT>
+DEVICE void fetch_c(uint32_t (&c)[COUNT], const ja_fitted_result &r, int3 at, int columns) {
+  UNROLL for (int i = 0; i < STRIP_VECTORS; ++i) {
+    const int row = at.y + vector_row(i), column = vector_piece() * VECTOR_COLUMNS;
+    const int left = row < r.m ? columns - column : 0;
+    const uint4 *first =
+        reinterpret_cast<const uint4 *>(element_of(r.c, {at.x + column, row, at.z}));
+    UNROLL for (int panel = 0; panel < COUNT / STRIP_REGISTERS; ++panel) {
+      const uint4 v =
+          panel * JA_PANEL < left ? __ldcs(first + panel * JA_PANEL / VECTOR_COLUMNS) : uint4{};
+      uint32_t *to = &c[panel * STRIP_REGISTERS + 4 * i];
+      to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
+    }
+  }
+}
+
+// Gives a fetched c the layout of the sums, by way of a staging strip that no store still reads.
+template <int COUNT>
+DEVICE void arrange_c(uint32_t (&c)[COUNT], strip &staging) {
+  UNROLL for (int first = 0; first < COUNT; first += STRIP_REGISTERS) {
+    __syncwarp();
+    UNROLL for (int i = 0; i < STRIP_VECTORS; ++i) {
+      const uint32_t *v = &c[first + 4 * i];
+      const int row = vector_row(i), piece = vector_piece() ^ row % 8;  // swizzled
+      reinterpret_cast<uint4 *>(staging.elements[0][row])[piece] = {v[0], v[1], v[2], v[3]};
+    }
+    __syncwarp();
+    read_strip(&c[first], shared_address(&staging));
+  }
+}
+
+// Replaces c by the rounded result.
+template <ja_dtype TYPE, int COUNT>
+DEVICE void accumulate(uint32_t (&c)[COUNT], const float (&sums)[2 * COUNT],
+                       const ja_fitted_result &r) {
+  UNROLL for (int i = 0; i < COUNT; ++i) {
+    const float2 added = unpack<TYPE>(c[i]);
+    c[i] = pack<TYPE>(fmaf(r.alpha, sums[2 * i], r.beta * added.x),
+                      fmaf(r.alpha, sums[2 * i + 1], r.beta * added.y));
+  }
+}
