@@ -31,7 +31,6 @@ DEVICE row_terms measure_row(const ja_strips &s, const params &view, variant v,
     add_to_sums(v, &at, i, &in, gamma, pivot, sums);
   }
   sum_over_row(sums, sum_count(v), block_threads(), exchange);
-  if (s.blocks == 1) return terms_of(&view.shape, v, pivot, sums);
 
   tell_cluster(s, walk, {sums[0], sums[1], v.centers ? sums[2] : 0, v.centers ? sums[3] : 0});
   const float4 heard = hear_cluster(s, walk, {});
@@ -54,18 +53,31 @@ DEVICE void write_row(const params &view, variant v, const strip_walk &walk, row
   }
 }
 
+DEVICE void walk_rows(const ja_strips_params &p, variant v, ja_dtype gamma_type, bool has_dsum,
+                      strip_walk &walk, shares *own) {
+  const ja_strips &s = p.strips;
+  float next_pivot = pivot_of(p, v, walk.row);
+  NO_UNROLL for (; walk.row < s.rows; next_row(s, walk)) {
+    params view = view_of(p, walk);
+    view.shape.gamma_type = gamma_type;
+    const float pivot = next_pivot;
+    next_pivot = pivot_of(p, v, walk.row + s.clusters);
+    await_stage(walk);
+    write_row(view, v, walk, measure_row(s, view, v, walk, pivot), has_dsum, own);
+    refill_stage(s, walk);
+  }
+}
+
 DEVICE void norm_backward(const ja_strips_params &p, variant v) {
   const ja_strips &s = p.strips;
   strip_walk walk = start_walk(s);
   shares own[JA_STRIP_THREAD_BYTES / sizeof(vector16)] = {};
-  float next_pivot = pivot_of(p, v, walk.row);
-  NO_UNROLL for (; walk.row < s.rows; next_row(s, walk)) {
-    const params view = view_of(p, walk);
-    const float pivot = next_pivot;
-    next_pivot = pivot_of(p, v, walk.row + s.clusters);
-    await_stage(walk);
-    write_row(view, v, walk, measure_row(s, view, v, walk, pivot), p.norm_backward.dsum.data, own);
-    refill_stage(s, walk);
+  // Instructions limit the speed, so the usual case has its own copy of the loop.
+  const ja_dtype gamma_type = p.norm_backward.shape.gamma_type;
+  if (gamma_type == v.f.type && !p.norm_backward.dsum.data) {
+    walk_rows(p, v, v.f.type, false, walk, own);
+  } else {
+    walk_rows(p, v, gamma_type, p.norm_backward.dsum.data, walk, own);
   }
 
   span at = whole_strip(walk);

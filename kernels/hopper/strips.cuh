@@ -64,8 +64,7 @@ DEVICE const void *kept_weights(const ja_strips &s, int which) {
 
 // The whole of a view's row.
 DEVICE span whole_strip(const strip_walk &walk) {
-  const row_place place = {0, 1, int(thread_index() * JA_PACKET), int(block_threads() * JA_PACKET)};
-  return span_afresh({0, 0, walk.width, place});
+  return span_afresh({0, 0, walk.width, place_in_block()});
 }
 
 // For one thread. Starts to copy the row that comes `turns` later, if there is one.

@@ -12,10 +12,21 @@ typedef struct row_place {
   int first, step;
 } row_place;
 
+// Where a row has the whole block.
+DEVICE row_place place_in_block(void) {
+  const row_place place = {0, 1, (int)(thread_index() * JA_PACKET),
+                           (int)(block_threads() * JA_PACKET)};
+  return place;
+}
+
 DEVICE row_place find_place(const ja_norm_shape *shape) {
+  // A division would cost a thread as much as a packet. Only powers of two share a block.
   const uint32_t threads = (uint32_t)shape->row_threads;
-  const row_place place = {(int)(thread_index() / threads), (int)(block_threads() / threads),
-                           (int)(thread_index() % threads * JA_PACKET), (int)(threads * JA_PACKET)};
+  const uint32_t shift = (ja_bits_of((float)(2 * threads - 1)) >> 23) - 127;  // log2, rounded up
+  const uint32_t row = thread_index() >> shift;
+  const row_place place = {(int)row, (int)((block_threads() - 1) >> shift) + 1,
+                           (int)((thread_index() - (row << shift)) * JA_PACKET),
+                           (int)(threads * JA_PACKET)};
   return place;
 }
 
@@ -23,16 +34,24 @@ typedef enum reduction { TOTAL, LARGEST } reduction;
 
 DEVICE float join(reduction kind, float a, float b) { return kind == TOTAL ? a + b : larger(a, b); }
 
-// Replaces `count` values by their reductions over the row's threads, in a fixed order. The whole
-// block must call it. `exchange` holds count * MAX_WAVES floats, and the next call needs another.
-DEVICE void reduce_over_row(reduction kind, float *values, int count, int row_threads,
-                            float *exchange) {
+DEVICE void reduce_over_lanes(reduction kind, float *values, int count, int lanes) {
   UNROLL for (int mask = 1; mask < WAVE; mask *= 2) {
-    if (mask >= row_threads) return;
+    if (mask >= lanes) return;
     UNROLL for (int i = 0; i < count; ++i) {
       values[i] = join(kind, values[i], shuffle_xor(values[i], mask));
     }
   }
+}
+
+// Replaces `count` values by their reductions over the row's threads, in a fixed order. The whole
+// block must call it. `exchange` holds count * MAX_WAVES floats, and the next call needs another.
+DEVICE void reduce_over_row(reduction kind, float *values, int count, int row_threads,
+                            float *exchange) {
+  if (row_threads < WAVE) {
+    reduce_over_lanes(kind, values, count, row_threads);
+    return;
+  }
+  reduce_over_lanes(kind, values, count, WAVE);
   if (row_threads == WAVE) return;
   const int lane = (int)thread_index() % WAVE, wave = (int)thread_index() / WAVE;
   UNROLL for (int i = 0; i < count; ++i) {
@@ -43,10 +62,8 @@ DEVICE void reduce_over_row(reduction kind, float *values, int count, int row_th
   const float neutral = kind == TOTAL ? 0 : -infinity();
   UNROLL for (int i = 0; i < count; ++i) {
     values[i] = source * WAVE < row_threads ? exchange[i * MAX_WAVES + source] : neutral;
-    UNROLL for (int mask = 1; mask < MAX_WAVES; mask *= 2) {
-      values[i] = join(kind, values[i], shuffle_xor(values[i], mask));
-    }
   }
+  reduce_over_lanes(kind, values, count, MAX_WAVES);
 }
 
 DEVICE void sum_over_row(float *values, int count, int row_threads, float *exchange) {

@@ -59,7 +59,7 @@ DEVICE void store_shares(const params *p, variant v, ja_rows partials, const spa
 DEVICE void norm_backward(const params *p, variant v) {
   SHARED float exchange[2][JA_NORM_SUMS * MAX_WAVES];
   const ja_norm_shape *shape = &p->shape;
-  const row_place place = find_place(shape);
+  const row_place place = v.kept > KEPT ? place_in_block() : find_place(shape);
   const uint32_t strips = v.in_parts ? grid_blocks() / p->groups : 1;
   const span strip =
       span_from(v, place, block_index() / strips,

@@ -48,8 +48,9 @@ DEVICE void load_scales(const params *p, variant v, const span *at, int i, float
 
 DEVICE void add_to_sums(variant v, const span *at, int i, const inputs *in, const float *gamma,
                         float pivot, float *sums) {
+  if (v.centers && !is_inside(v.f, at, i, 0)) return;
   UNROLL for (int j = 0; j < JA_PACKET; ++j) {
-    if (v.centers && !is_inside(v.f, at, i, j)) continue;
+    if (v.centers && is_past_end(v.f, at, i, j)) continue;
     const float x = value_at(v.f.type, &in->x, j) - pivot;
     const float g = value_at(v.f.type, &in->dout, j) * gamma[j];
     sums[JA_SQUARES] += x * x;

@@ -9,22 +9,33 @@ enum { MAX_KEPT = 4 };
 // One row of each tensor. A thread past the last row has width 0, and still takes part in the sum.
 typedef struct row_data {
   void *out, *sum, *x, *residual;
-  int64_t width, residual_width;
+  int64_t width;
+  bool adds;  // whether there is a residual
 } row_data;
 
-// Adds the residual to x if there is one, and gives the squares of the result.
-DEVICE float absorb(format f, const row_data *row, int64_t column, packet *x, packet residual) {
-  if (row->residual_width > 0) {
-    float sum[JA_PACKET];
-    UNROLL for (int i = 0; i < JA_PACKET; ++i) {
-      sum[i] = value_at(f.type, x, i) + value_at(f.type, &residual, i);
-    }
-    *x = round_packet(f.type, sum);
-    store_packet(f, row->sum, column, row->width, *x);
+// Loads `count` packets, and adds the residual to them if there is one.
+DEVICE void read_packets(format f, const row_data *row, int64_t first, int step, int count,
+                         packet *x) {
+  UNROLL for (int i = 0; i < count; ++i) x[i] =
+      load_packet(f, row->x, first + i * step, row->width);
+  if (!row->adds) return;
+  packet residual[MAX_KEPT];
+  UNROLL for (int i = 0; i < count; ++i) {
+    residual[i] = load_packet(f, row->residual, first + i * step, row->width);
   }
+  UNROLL for (int i = 0; i < count; ++i) {
+    float sum[JA_PACKET];
+    UNROLL for (int j = 0; j < JA_PACKET; ++j) {
+      sum[j] = value_at(f.type, &x[i], j) + value_at(f.type, &residual[i], j);
+    }
+    x[i] = round_packet(f.type, sum);
+    store_packet(f, row->sum, first + i * step, row->width, x[i]);
+  }
+}
+
+DEVICE float squares_of(ja_dtype type, const packet *x) {
   float squares = 0;
-  UNROLL for (int i = 0; i < JA_PACKET; ++i) squares +=
-      value_at(f.type, x, i) * value_at(f.type, x, i);
+  UNROLL for (int i = 0; i < JA_PACKET; ++i) squares += value_at(type, x, i) * value_at(type, x, i);
   return squares;
 }
 
@@ -34,14 +45,10 @@ DEVICE int tail_of(row_place place, int kept) { return place.first + kept * plac
 // Leaves this thread's first packets in `x`, and gives their squares.
 DEVICE float read_kept(format f, const row_data *row, row_place place, int kept, bool packed,
                        packet *x) {
-  packet residual[MAX_KEPT];
-  UNROLL for (int i = 0; i < kept; ++i) {
-    x[i] = load_packet(f, row->x, place.first + i * place.step, row->width);
-    residual[i] = load_packet(f, row->residual, place.first + i * place.step, row->residual_width);
-  }
+  read_packets(f, row, place.first, place.step, kept, x);
   float squares = 0;
   UNROLL for (int i = 0; i < kept; ++i) {
-    squares += absorb(f, row, place.first + i * place.step, &x[i], residual[i]);
+    squares += squares_of(f.type, &x[i]);
     if (packed) keep_packed(f.type, &x[i]);
   }
   return squares;
@@ -52,15 +59,15 @@ DEVICE float read_row(format f, const row_data *row, row_place place, int kept, 
                       packet *x) {
   float squares = read_kept(f, row, place, kept, packed, x);
   NO_UNROLL for (int64_t column = tail_of(place, kept); column < row->width; column += place.step) {
-    packet more = load_packet(f, row->x, column, row->width);
-    squares +=
-        absorb(f, row, column, &more, load_packet(f, row->residual, column, row->residual_width));
+    packet more;
+    read_packets(f, row, column, 0, 1, &more);
+    squares += squares_of(f.type, &more);
   }
   return squares;
 }
 
 DEVICE packet read_again(format f, const row_data *row, int64_t column) {
-  return load_packet(f, row->residual_width > 0 ? row->sum : row->x, column, row->width);
+  return load_packet(f, row->adds ? row->sum : row->x, column, row->width);
 }
 
 #endif

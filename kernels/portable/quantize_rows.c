@@ -95,9 +95,9 @@ DEVICE void quantize_rows(const ja_quantize_rows_params *p, format f, int kept, 
                         start_in(f, p->x, &own),
                         start_in(f, p->residual, &own),
                         own.width,
-                        normalises && p->residual.data ? own.width : 0};
+                        normalises && p->residual.data};
   row_data alone = row;
-  alone.residual_width = 0;
+  alone.adds = false;
   packet x[MAX_KEPT];
   float values[MAX_KEPT * JA_PACKET], squares;
   if (normalises && p->residual.data) {

@@ -42,22 +42,30 @@ DEVICE void reload_chunk(const params *p, variant v, const span *at, chunk *held
   }
 }
 
+// Of a packet that begins within the span.
+DEVICE float largest_of(format f, const span *at, int i, const packet *x) {
+  float largest = value_at(f.type, x, 0);
+  UNROLL for (int j = 1; j < JA_PACKET; ++j) {
+    if (!is_past_end(f, at, i, j)) largest = larger(largest, value_at(f.type, x, j));
+  }
+  return largest;
+}
+
 DEVICE void measure_chunk(const params *p, variant v, const span *at, chunk *held,
                           ja_row_summary *own) {
   reload_chunk(p, v, at, held);
   float largest = own->pivot;
   UNROLL for (int i = 0; i < v.kept; ++i) {
-    UNROLL for (int j = 0; j < JA_PACKET; ++j) {
-      if (is_inside(v.f, at, i, j)) largest = larger(largest, value_at(v.f.type, &held->x[i], j));
-    }
+    if (is_inside(v.f, at, i, 0)) largest = larger(largest, largest_of(v.f, at, i, &held->x[i]));
     keep_packed(v.f.type, &held->x[i]);
   }
   move_pivot(v, own, largest);
 
   UNROLL for (int i = 0; i < v.kept; ++i) {
+    if (!is_inside(v.f, at, i, 0)) continue;
     float powers = 0, products = 0;
     UNROLL for (int j = 0; j < JA_PACKET; ++j) {
-      if (!is_inside(v.f, at, i, j)) continue;
+      if (is_past_end(v.f, at, i, j)) continue;
       const float power = exp_for(v.f.type, value_at(v.f.type, &held->x[i], j) - largest);
       powers += power;
       if (v.backward) products += power * value_at(v.f.type, &held->dout[i], j);

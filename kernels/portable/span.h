@@ -42,6 +42,11 @@ DEVICE bool is_inside(format f, const span *at, int i, int j) {
   return column_of(at, i) + (f.aligned ? 0 : j) < at->width;
 }
 
+// The opposite, for a packet that begins within it. It is never so for aligned rows.
+DEVICE bool is_past_end(format f, const span *at, int i, int j) {
+  return !f.aligned && !is_inside(f, at, i, j);
+}
+
 DEVICE void *start_of(format f, ja_rows matrix, const span *at) {
   return element_at(f.type, row_of(f, matrix, at->row), at->start);
 }

@@ -71,10 +71,11 @@ static layout cut_into(const ja_strips_call *call, int32_t blocks) {
   return (layout){s, threads, staged_bytes + weight_bytes};
 }
 
-// In the smallest cluster that holds the row, or else the largest.
+// In the smallest cluster that holds the row, or else the largest. A lone block is no cluster, and
+// could not send.
 static layout lay_out(const ja_strips_call *call) {
   const int32_t wanted = call->sums_weights ? GRADIENT_STRIP_BYTES : SWEEP_STRIP_BYTES;
-  for (int32_t blocks = 1;; blocks *= 2) {
+  for (int32_t blocks = 2;; blocks *= 2) {
     const layout made = cut_into(call, blocks);
     const bool fits = made.strips.columns * made.strips.element_bytes <= wanted &&
                       made.shared_bytes <= MAX_SHARED_BYTES;
