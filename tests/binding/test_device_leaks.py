@@ -34,8 +34,8 @@ def test_the_count_shows_what_is_kept():
 
 
 @pytest.mark.parametrize("graphs", [True, False], ids=["graphs", "launches"])
-def test_training_steps_leave_the_card_as_it_was(graphs, main_family):
-    """Each step has all three precisions."""
+def test_training_steps_leave_the_card_as_it_was(graphs):
+    """Each step has all three precisions, and kernels of both families."""
     config, tokens = llama.TINY, jnp.arange(256).reshape(2, 128)
     params = llama.random_params(jax.random.key(0), config)
 
@@ -45,13 +45,16 @@ def test_training_steps_leave_the_card_as_it_was(graphs, main_family):
             model.loss(params, tokens, tokens, precision=x, **options) for x in model.LINEARS
         )
 
+    def checksum(params):  # one result, since the tests' allocator is slow
+        return sum(map(jnp.sum, jax.tree.leaves(jax.grad(loss)(params))))
+
     flags = {} if graphs else {"xla_gpu_enable_command_buffer": ""}
-    step = jax.jit(jax.grad(loss)).lower(params).compile(flags)
+    step = jax.jit(checksum).lower(params).compile(flags)
     calls = step.as_text().count('custom_call_target="jax_aiter_')
 
     def free_after(steps):
         for _ in range(steps):
-            jax.block_until_ready(step(params))
+            assert np.isfinite(step(params))
         return free_bytes()
 
     before = free_after(20)
