@@ -36,7 +36,7 @@ DEVICE float join(reduction kind, float a, float b) { return kind == TOTAL ? a +
 
 DEVICE void reduce_over_lanes(reduction kind, float *values, int count, int lanes) {
   UNROLL for (int mask = 1; mask < WAVE; mask *= 2) {
-    if (mask >= lanes) return;
+    if (mask >= lanes) continue;
     UNROLL for (int i = 0; i < count; ++i) {
       values[i] = join(kind, values[i], shuffle_xor(values[i], mask));
     }
