@@ -42,4 +42,24 @@ JA_API ja_status ja_cross_entropy_backward_plan(ja_target target,
 JA_API ja_status ja_cross_entropy_backward(const ja_context *context,
                                            const ja_cross_entropy_backward_args *args);
 
+// ja_cross_entropy_backward of the logits x @ w.T, which are rounded to x's type. Their gradient is
+// `dlogits` with each row multiplied by its factor. The kernel chooses the factors, and a product
+// of dlogits can take them on its other, smaller side. So Hopper stores exponentials before it
+// knows their sum, and never reads the logits.
+typedef struct ja_gemm_cross_entropy_args {
+  size_t struct_size;
+  ja_tensor loss;          // [R] f32
+  ja_tensor dlogits;       // [R, V], of x's type
+  ja_tensor factors;       // [R] f32
+  ja_tensor x, w;          // [R, K] and [V, K], with any strides
+  ja_tensor dloss;         // [R] f32
+  ja_tensor labels;        // [R] i32
+  ja_tensor label_logits;  // [R] f32
+} ja_gemm_cross_entropy_args;
+
+JA_API ja_status ja_gemm_cross_entropy_plan(ja_target target,
+                                            const ja_gemm_cross_entropy_args *args, ja_plan *plan);
+JA_API ja_status ja_gemm_cross_entropy(const ja_context *context,
+                                       const ja_gemm_cross_entropy_args *args);
+
 #endif

@@ -4,50 +4,8 @@
 // behind a step, which takes an eighth of the time that the step gives the special function unit.
 #include "common/gating.h"
 #include "hopper/columns.cuh"
+#include "hopper/gemm_pieces.cuh"
 #include "hopper/gemm_swiglu_params.h"
-#include "hopper/gemm_whole.cuh"
-
-typedef uint32_t square_registers[SQUARE_REGISTERS];
-
-DEVICE uint32_t staging_of(int warp, int index) {
-  return shared_address(&shared_memory<gemm_shared>().staging[warp][index]);
-}
-
-// multiply_tiles for a Work that needs many steps to send a tile off. In place of store it has
-//
-//   behind(finished, step)   runs behind each step, and sees at least PIECES of them
-template <typename Work>
-DEVICE void multiply_and_gate(gemm_shared &shared, Work work) {
-  float sums[ACCUMULATORS] = {};
-  rounded_tile finished;
-  cursor<STAGES> reading, releasing;
-
-  // A last round multiplies nothing, and sends the last tile off.
-  for (bool more = true; more;) {
-    more = work.next();
-    const int products = more ? work.steps() : 0;
-    NO_UNROLL for (int step = 0; step < max(work.steps(), Work::PIECES); ++step) {
-      if (step < products) {
-        const gemm_stage &stage = shared.stages[reading.stage()];
-        wait_full(shared.barriers, reading);
-        advance(reading);
-        work.start(sums, shared_address(&stage.a[work.warp / 4]), shared_address(stage.b),
-                   step > 0);
-        if (step > 0) {
-          mma_wait<1>();
-          release_in_cluster(shared, releasing);
-        }
-      }
-      if (work.finished_at.x >= 0) work.behind(finished, step);
-    }
-    work.finish();
-    mma_wait<0>();
-    pin(sums);
-    if (more) release_in_cluster(shared, releasing);
-    work.round(finished, sums);
-  }
-  wait_stores_read<0>();
-}
 
 // ---- Forward ----
 //
@@ -127,7 +85,7 @@ DEVICE void forward(const ja_swiglu_params &p) {
     if (loader == 0) load_gates_and_ups<TRANSPOSED>(p, shared);
   };
   run_roles(shared.barriers, 1, load, [&](int warp) INLINED {
-    multiply_and_gate(shared, work{{}, {p.gemm, warp}, p});
+    multiply_and_send(shared, work{{}, {p.gemm, warp}, p});
   });
 }
 
@@ -217,7 +175,7 @@ DEVICE void backward(const ja_swiglu_backward_params &p) {
     if (loader == 0) produce<TRANSPOSED, true>(p.gemm, shared);
   };
   run_roles<24>(shared.barriers, 1, load, [&](int warp) INLINED {
-    multiply_and_gate(shared, work{{}, {p.gemm, warp}, p});
+    multiply_and_send(shared, work{{}, {p.gemm, warp}, p});
   });
 }
 

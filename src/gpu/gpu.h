@@ -19,6 +19,7 @@ extern const ja_kernel ja_hopper_gemm_a16w4;
 extern const ja_kernel ja_hopper_gemm_fp4;
 extern const ja_kernel ja_hopper_gemm_scaled;
 extern const ja_kernel ja_hopper_gemm_skinny;
+extern const ja_kernel ja_hopper_gemm_cross_entropy;
 extern const ja_kernel ja_hopper_gemm_swiglu;
 extern const ja_kernel ja_hopper_gemm_swiglu_backward;
 extern const ja_kernel ja_hopper_grouped_gemm;

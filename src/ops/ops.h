@@ -33,6 +33,7 @@
   X(ja_op_gemm_batched)            \
   X(ja_op_gemm_fp4)                \
   X(ja_op_gemm_scaled)             \
+  X(ja_op_gemm_cross_entropy)      \
   X(ja_op_gemm_swiglu)             \
   X(ja_op_gemm_swiglu_backward)    \
   X(ja_op_grouped_gemm)            \

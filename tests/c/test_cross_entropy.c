@@ -1,3 +1,5 @@
+#include <float.h>
+
 #include "rows.h"
 
 // The logits, and one label for each row. Some labels are outside, and some logits are -inf.
@@ -94,7 +96,95 @@ static void check_both(rows_case c) {
   check_backward(c);
 }
 
+// ---- With the product ----
+
+typedef struct fused_case {
+  ja_dtype dtype;
+  int rows, size, k;
+  layout w, dlogits;
+  bool extreme;  // some labels are outside or far below the largest logit, and some dloss tiny
+} fused_case;
+
+// Quarters, so that a logit is exact before it is rounded.
+static array *quarters(const char *name, fused_case c, layout how, int rows) {
+  array *made = input(name, c.dtype, how, SHAPE(rows, c.k));
+  for (int64_t i = 0; i < made->count; ++i) made->values[i] = round(2 * made->values[i]) / 4;
+  return made;
+}
+
+static void check_fused(fused_case c) {
+  if (!begin_case("gemm_cross_entropy %s %dx%dx%d layouts %d %d extreme %d", dtype_name(c.dtype),
+                  c.rows, c.size, c.k, c.w, c.dlogits, c.extreme)) {
+    return;
+  }
+  const rows_case rows = {c.dtype, c.rows, c.size, DENSE, 0};
+  const array *x = quarters("x", c, DENSE, c.rows), *w = quarters("w", c, c.w, c.size);
+  array logits = {.values = scratch_doubles((int64_t)c.rows * c.size)};
+  const problem p = {rows, &logits, input("labels", JA_I32, DENSE, SHAPE(c.rows)),
+                     floats("label_logits", rows)};
+  array *dloss = floats("dloss", rows);
+  const double edges[] = {c.size - 1, 0, -1, c.size, INT32_MIN}, offsets[] = {0, -30, -120, 120};
+  for (int64_t row = 0; row < c.rows; ++row) {
+    const bool on_edge = row % 9 < (c.extreme ? (int)COUNT(edges) : 2);
+    p.labels->values[row] = on_edge ? edges[row % 9] : random_below(c.size);
+    p.label_logits->values[row] += c.extreme ? offsets[row % 4] : 0;
+    if (c.extreme && c.dtype != JA_F16 && row % 5 == 0) dloss->values[row] = 0x1p-100;
+    for (int64_t i = 0; i < c.size; ++i) {
+      double sum = 0;
+      for (int k = 0; k < c.k; ++k) sum += x->values[row * c.k + k] * w->values[i * c.k + k];
+      logits.values[row * c.size + i] = round_to(c.dtype, sum);
+    }
+  }
+  array *loss = output("loss", JA_F32, DENSE, SHAPE(c.rows));
+  array *dlogits = output("dlogits", c.dtype, c.dlogits, SHAPE(c.rows, c.size));
+  array *factors = output("factors", JA_F32, DENSE, SHAPE(c.rows));
+  const ja_gemm_cross_entropy_args args = {
+      sizeof args, loss->tensor,  dlogits->tensor,  factors->tensor,       x->tensor,
+      w->tensor,   dloss->tensor, p.labels->tensor, p.label_logits->tensor};
+  RUN(ja_gemm_cross_entropy_plan, ja_gemm_cross_entropy, &args);
+
+  for (int64_t row = 0; row < c.rows && case_has_results(); ++row) {
+    const double lse = lse_of(&p, row), scale = dloss->values[row] / factors->values[row];
+    const double slack = slack_of(fabs(lse) + fabs(p.label_logits->values[row]));
+    const double label = p.labels->values[row];
+    const bool inside = label >= 0 && label < c.size;
+    expect_near(loss, row, inside ? lse - p.label_logits->values[row] : 0, inside * slack);
+    if (!isfinite(scale)) fail("factor %lld is %g", (long long)row, factors->values[row]);
+    for (int i = 0; i < c.size; ++i) {
+      const double share = exp(logit_at(&p, row, i) - lse), hot = i == label;
+      expect_near(dlogits, row * c.size + i, scale * (share - hot),
+                  2 * slack * (share + hot) * fabs(scale) + FLT_MIN);
+    }
+  }
+  end_case();
+}
+
+static void check_all_fused(void) {
+  static const fused_case CASES[] = {
+      {JA_BF16, 70, 264, 24, DENSE, DENSE, false},
+      {JA_BF16, 133, 520, 72, TRANSPOSED, PADDED, true},
+      {JA_BF16, 65, 8, 8, PADDED, FAR, true},
+      {JA_BF16, 9, 37, 5, ODD, ODD, true},
+      {JA_F16, 66, 24, 16, DENSE, DENSE, true},
+      {JA_F32, 9, 17, 3, TRANSPOSED, DENSE, true},
+      {JA_BF16, 66, 8, 0, DENSE, DENSE, false},
+      {JA_BF16, 0, 8, 8, DENSE, DENSE, false},
+  };
+  // A Hopper block takes several tiles, with fewer steps than a tile has pieces, and with more.
+  static const fused_case LARGE[] = {
+      {JA_BF16, 300, 18008, 8, DENSE, DENSE, false},
+      {JA_BF16, 260, 9000, 16, TRANSPOSED, DENSE, true},
+      {JA_BF16, 72, 264, 1288, DENSE, DENSE, false},
+  };
+  for (size_t i = 0; i < COUNT(CASES); ++i) check_fused(CASES[i]);
+  for (size_t i = 0; i < COUNT(LARGE) && current_target().backend == JA_BACKEND_CUDA; ++i) {
+    check_fused(LARGE[i]);
+  }
+}
+
 void test_cross_entropy(void) {
+  check_all_fused();
+
   // To either side of a vector, a packet, a wave's kept packets, and a block's.
   static const int SIZES[] = {1, 7, 8, 17, 264, 2048, 2056, 4104, 9001};
   for (int type = JA_BF16; type <= JA_F32; ++type) {

@@ -59,29 +59,51 @@ class _Head:
     ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         """Adds the chunk's term to w's gradient, whose axes are as in memory, or starts that with
         the given type. Beside it come the losses and x's gradient."""
+        loss, dlogits, factors = self._differentiate(chunk)
+        x = chunk.x if factors is None else (chunk.x * factors).astype(chunk.x.dtype)
+        dx = _dense.product(self.launch, dlogits, self.w.T, gradient_type(self.w.dtype)).base
+        dx = dx if factors is None else (dx * factors).astype(dx.dtype)
+        pair = (View(x).T, dlogits.T) if self.w.is_transposed else (dlogits.T, View(x).T)
+        if isinstance(total, np.dtype):
+            dw = _dense.product(self.launch, *pair, total)
+        else:
+            dw = _dense.add_product(self.launch, View(total), *pair)
+        return dw.base, (loss.base, dx)
+
+    def _differentiate(self, chunk: _Tokens) -> tuple[View, View, jax.Array | None]:
+        """The losses, the logits' gradient, and a column of factors that it has yet to be given."""
         assert chunk.dloss is not None
+        dloss = {"dloss": View(chunk.dloss)}
+        if self._fuses():
+            inputs = {"x": View(chunk.x), "w": self.w, **dloss, **self._labels(chunk)}
+            outputs = {"loss": F32, "dlogits": self.w.dtype, "factors": F32}
+            loss, dlogits, factors = self.launch(rows.FUSED, inputs, outputs)
+            return loss, dlogits, factors.base[:, None]
         inputs = self._rows(chunk)
         if self.mesh_axes:
             _, lse = self.launch(rows.FORWARD, inputs, {"loss": F32, "lse": F32})
             inputs["lse"] = View(self._joined(lse.base))
-        inputs["dloss"] = View(chunk.dloss)
-        dlogits, loss = self.launch(rows.BACKWARD, inputs, {"logits": self.w.dtype, "loss": F32})
-        dx = _dense.product(self.launch, dlogits, self.w.T, gradient_type(self.w.dtype))
-        factors = (
-            (View(chunk.x).T, dlogits.T) if self.w.is_transposed else (dlogits.T, View(chunk.x).T)
-        )
-        if isinstance(total, np.dtype):
-            dw = _dense.product(self.launch, *factors, total)
-        else:
-            dw = _dense.add_product(self.launch, View(total), *factors)
-        return dw.base, (loss.base, dx.base)
+        outputs = {"logits": self.w.dtype, "loss": F32}
+        dlogits, loss = self.launch(rows.BACKWARD, inputs | dloss, outputs)
+        return loss, dlogits, None
+
+    def _fuses(self) -> bool:
+        """Factors need bfloat16's range and whole rows. On NVIDIA cards other than Hopper, a
+        product that is made apart can go to XLA, which is faster."""
+        target = self.launch.settings.targets[0]
+        is_untuned = target.platform == "cuda" and target.arch != 90
+        return self.w.dtype == jnp.bfloat16 and not self.mesh_axes and not is_untuned
 
     def _rows(self, chunk: _Tokens) -> dict[str, View]:
-        """The row kernels' inputs. Only 16-bit logits get the fastest GEMMs, so the one logit of a
-        row whose rounding would pass whole into the loss is made apart, in float32."""
+        """The row kernels' inputs."""
+        logits = _dense.product(self.launch, View(chunk.x), self.w, self.w.dtype)
+        return {"logits": logits, **self._labels(chunk)}
+
+    def _labels(self, chunk: _Tokens) -> dict[str, View]:
+        """Only 16-bit logits get the fastest GEMMs, so the one logit of a row whose rounding would
+        pass whole into the loss is made apart, in float32."""
         label_rows = self.w.to_array().at[chunk.labels].get(mode="clip")
         return {
-            "logits": _dense.product(self.launch, View(chunk.x), self.w, self.w.dtype),
             "labels": View(chunk.labels),
             "label_logits": View(jnp.sum(chunk.x.astype(F32) * label_rows.astype(F32), axis=1)),
         }

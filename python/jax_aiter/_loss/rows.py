@@ -32,9 +32,26 @@ def _backward_definition(
     return {"loss": forward["loss"], "logits": dloss[:, None] * (shares - is_label)}
 
 
+def _fused_definition(
+    x: jax.Array, w: jax.Array, dloss: jax.Array, labels: jax.Array, label_logits: jax.Array
+) -> dict[str, jax.Array]:
+    products = jnp.matmul(x, w.T, preferred_element_type=F32).astype(x.dtype)
+    logits, is_label = _with_label(products, labels, label_logits)
+    powers = jnp.exp(logits - logits.max(axis=1, keepdims=True))
+    others = powers.sum(axis=1, keepdims=True, where=~is_label)
+    return {
+        "loss": _definition(products, labels, label_logits)["loss"],
+        "dlogits": jnp.where(is_label, -others, powers),
+        "factors": dloss / powers.sum(axis=1),
+    }
+
+
 _SIGNATURE = {
-    "logits": "... V",
-    **dict.fromkeys(("labels", "label_logits", "loss", "lse", "dloss"), "..."),
+    "x": "... K",
+    "w": "V K",
+    **dict.fromkeys(("logits", "dlogits"), "... V"),
+    **dict.fromkeys(("labels", "label_logits", "loss", "lse", "dloss", "factors"), "..."),
 }
 FORWARD = Kernel("cross_entropy", _SIGNATURE, _definition)
 BACKWARD = Kernel("cross_entropy_backward", _SIGNATURE, _backward_definition, in_place=("logits",))
+FUSED = Kernel("gemm_cross_entropy", _SIGNATURE, _fused_definition, any_strides=("x", "w"))

@@ -209,6 +209,13 @@ CHECKS = (
         SUMMED,
         gradients=2,
     ),
+    Check(
+        "linear_cross_entropy, f32",
+        linear_cross_entropy,
+        (normal(9, 8, dtype=F32), normal(264, 8, dtype=F32), _codes(9, high=264, dtype=np.int32)),
+        SUMMED,
+        gradients=2,
+    ),
     Check("gemm, bf16", gemm.gemm, _FACTORS, gradients=2),
     Check(
         "gemm, f16 and odd sizes",

@@ -1,5 +1,7 @@
 #include "gpu/hopper/gemm.h"
 
+#include "gpu/portable/gemm_layout.h"
+
 enum { KEPT_RESULT_BYTES = 24 << 20 };  // each half of an H100's L2 keeps its own copy
 
 ja_gemm_params ja_gemm_tiles(int64_t m, int64_t n) {
@@ -28,4 +30,16 @@ ja_status ja_tile_gemm(const ja_gpu *gpu, const ja_tensor *out, const ja_tensor 
 
 bool ja_outgrows_l2(const ja_tensor *result) {
   return ja_elements(result) * ja_dtype_bytes(result->dtype) > KEPT_RESULT_BYTES;
+}
+
+bool ja_in_reach(ja_tensor tensor, bool whole_vectors) {
+  ja_arena unused = {0};
+  return !ja_present(&tensor) || !ja_place_operand(tensor, whole_vectors, &unused).staged;
+}
+
+ja_status ja_check_fusable(const ja_gemm_args *product, const ja_tensor *rows, size_t count) {
+  bool fits = product->a.shape[1] > 0 && !ja_is_skinny(product) && ja_in_reach(product->a, false) &&
+              ja_in_reach(ja_as_stored(&product->b), false);
+  for (size_t i = 0; i < count; ++i) fits &= ja_in_reach(rows[i], true);
+  return fits ? ja_ok() : ja_fail(JA_UNSUPPORTED, "hopper fuses only over 64 aligned rows");
 }

@@ -3,6 +3,7 @@
 #define JA_GPU_HOPPER_GEMM_H
 
 #include "gpu/hopper/operand.h"
+#include "jax_aiter/gemm.h"
 #include "jax_aiter/gemm_quantized.h"
 
 // Parameters that hold just the grid of cluster tiles of an [m, n] result.
@@ -22,6 +23,13 @@ ja_status ja_tile_gemm(const ja_gpu *gpu, const ja_tensor *out, const ja_tensor 
 
 // Whether the next kernel would not find a result in L2 anyway, so that the operands should stay.
 bool ja_outgrows_l2(const ja_tensor *result);
+
+// Whether a tensor is absent, or ja_place_operand would leave it where it is.
+bool ja_in_reach(ja_tensor tensor, bool whole_vectors);
+
+// A product is fused with what follows it only if nothing needs a copy. `rows` are all the call's
+// tensors that have the product's shape.
+ja_status ja_check_fusable(const ja_gemm_args *product, const ja_tensor *rows, size_t count);
 
 // ja_hopper_gemm_scaled's launch. A product of int8 needs no workspace if every row is in whole
 // vectors. It is left out if `unless` points to a word on the device that is not zero.

@@ -20,17 +20,9 @@ static variant *choose(const ja_tensor *weights) {
   return &variants[weights->dtype == JA_F16][ja_is_transposed(weights)];
 }
 
-static bool in_reach(ja_tensor tensor, bool whole_vectors) {
-  ja_arena unused = {0};
-  return !ja_present(&tensor) || !ja_place_operand(tensor, whole_vectors, &unused).staged;
-}
-
 // `product` has the shape of the call's outputs. `rows` are all its tensors of that shape.
 static ja_status check(const ja_gemm_args *product, const ja_tensor *rows, size_t count) {
-  bool fits = product->a.shape[1] > 0 && !ja_is_skinny(product) && in_reach(product->a, false) &&
-              in_reach(ja_as_stored(&product->b), false);
-  for (size_t i = 0; i < count; ++i) fits &= in_reach(rows[i], true);
-  if (!fits) return ja_fail(JA_UNSUPPORTED, "hopper fuses only over 64 aligned rows");
+  JA_TRY(ja_check_fusable(product, rows, count));
   ja_tensor both = product->out;  // gates and ups
   both.shape[1] *= 2;
   return ja_check_gemm_size(&both, product->a.shape[1]);
@@ -45,7 +37,8 @@ static ja_status plan_forward(ja_target target, const void *untyped, ja_plan *pl
   const ja_gemm_swiglu_args *args = untyped;
   const ja_tensor rows[] = {args->hidden, args->gate, args->up};
   JA_TRY(check(&(ja_gemm_args){0, args->hidden, args->x, args->w_gate}, rows, JA_COUNT(rows)));
-  if (choose(&args->w_up) != choose(&args->w_gate) || !in_reach(ja_as_stored(&args->w_up), false)) {
+  if (choose(&args->w_up) != choose(&args->w_gate) ||
+      !ja_in_reach(ja_as_stored(&args->w_up), false)) {
     return ja_fail(JA_UNSUPPORTED, "hopper fuses only aligned weights that lie alike");
   }
   plan->kernel = choose(&args->w_gate)->forward.name;
