@@ -12,6 +12,7 @@ from jax_aiter._binding.checks import (
     F32,
     FLOAT_TYPES,
     I32,
+    as_indices,
     require_one_type,
     require_product,
     require_shape,
@@ -63,6 +64,8 @@ def linear_cross_entropy(
         raise ValueError(f"{_NAME}: reduction must be 'none' or 'mean', not {reduction!r}")
     ignore_index = static_int(_NAME, "ignore_index", ignore_index, minimum=-(2**63))
     operator = _mean if reduction == "mean" else _each
+    if abs(ignore_index) < 2**31 - 1:  # or a label could saturate to it, or away from it
+        labels = as_indices(labels)
     if axis_name is None:
         return operator(x, w, labels, ignore_index=ignore_index, axes=())[0]
     part = view(w)

@@ -20,10 +20,14 @@ both = pytest.mark.parametrize("case", [EACH, MEAN], ids=["none", "mean"])
 on_the_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="no kernel differs here")
 
 
-def solve(x, w, labels, dloss, **options):
+def solve(x, w, labels, dloss, *, transposed=False, **options):
     """Checks a call against the oracle. Returns its gradients, each with the right one."""
     (answer,), pull = oracle.linear_cross_entropy(x, w, labels, **options)
-    loss, vjp = jax.vjp(lambda x, w: linear_cross_entropy(x, w, labels, **options), x, w)
+
+    def call(x, w):
+        return linear_cross_entropy(x, view(w.T).T if transposed else w, labels, **options)
+
+    loss, vjp = jax.vjp(call, x, w)
     assert_close(loss, answer)
     pairs = list(zip(vjp(dloss), pull(dloss), strict=False))
     for gradient, wanted in pairs:
@@ -41,15 +45,34 @@ def test_a_wrong_label_gives_nan_and_padding_does_not_spread(main_family):
     assert np.isfinite(dw).all()
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("size", "dloss"), [(1, 1), (6, 1), (6, 2**-90), (60, 1)])
+def test_losses_of_every_size(size, dloss, transposed, main_family):
+    """Hopper first takes exponentials against the label's logit, which is then far too low."""
+    x, w, labels = pose(cases.cross_entropy(300, 520, 40)).operands
+    x, labels = (x * size).astype(BF16), abs(labels)
+    labels[::7] = (x[::7].astype(F32) @ w.astype(F32).T).argmax(axis=1)  # and some are certain
+    solve(x, w, labels, np.full(300, dloss, F32), transposed=transposed)
+
+
+@pytest.mark.gpu
+def test_a_vocabulary_of_many_tiles_for_each_processor():
+    x, w, labels = pose(cases.cross_entropy(600, 40008, 1160)).operands
+    solve(x, w, labels, F32(1), reduction="mean")
+
+
 @on_the_cpu
-def test_labels_of_any_integer_type():
+@pytest.mark.parametrize("x64", [False, True])
+def test_labels_of_any_integer_type(x64):
     x, w, _ = pose(cases.cross_entropy(3, 300, 8)).operands
     # Cast to the labels' type, -100 would be 156 and 2^32 - 100. Cast to int32, 2^32 would be 0.
-    with jax.enable_x64():
+    with jax.enable_x64(x64):
         for labels in [
             np.uint8([156, 255, 0]),
             np.uint32([2**32 - 100, 1, 2]),
-            np.int64([2**32, -100, 7]),
+            np.int64([2**32, -100, 2**32 - 100]),
+            np.uint64([2**32 + 1, 2**32 - 100, 7]),
         ]:
             (answer,), _ = oracle.linear_cross_entropy(x, w, labels)
             assert_close(linear_cross_entropy(x, w, labels), answer)
@@ -93,7 +116,7 @@ def test_it_never_holds_all_the_logits(tokens, depth, share, reduction):
 def test_the_mean_makes_its_logits_once_and_only_the_gradients_asked_for(moving, products):
     operands = pose(cases.cross_entropy(1100, 8, 8)).operands
     compiled = jax.jit(jax.value_and_grad(mean_loss, moving)).lower(*operands).compile()
-    calls = hlo.kernel_calls(compiled, "gemm") + hlo.kernel_calls(compiled, "gemm_batched")
+    calls = sum(hlo.kernel_calls(compiled, f"gemm{x}") for x in ("", "_batched", "_cross_entropy"))
     assert calls == 2 * products  # for the first chunk, and in the loop over the others
 
 

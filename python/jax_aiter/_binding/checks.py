@@ -36,11 +36,12 @@ def require_one_type(
 
 
 def as_indices(x: Operand) -> Operand:
-    """int64 saturates, where `jit` would wrap an invalid index into a valid one."""
-    if getattr(x, "dtype", None) != np.int64:
+    """64 bits saturate, where `jit` would wrap an invalid index into a valid one."""
+    if getattr(x, "dtype", None) not in (np.int64, np.uint64):
         return x
     array = x if isinstance(x, np.ndarray) else view(x).to_array()
-    return array.clip(np.iinfo(I32).min, np.iinfo(I32).max).astype(I32)
+    least = max(np.iinfo(I32).min, np.iinfo(array.dtype).min)
+    return array.clip(least, np.iinfo(I32).max).astype(I32)
 
 
 def require_arrays(operator: str, **operands: object) -> None:
