@@ -5,7 +5,7 @@
 
 // The widest strips where the cluster can still grow, and the most stages. Small blocks share an
 // SM, and hide each other's sums.
-enum { SWEEP_STRIP_BYTES = 16 * 1024, GRADIENT_STRIP_BYTES = 8 * 1024, WANTED_STAGES = 3 };
+enum { SWEEP_STRIP_BYTES = 16 * 1024, GRADIENT_STRIP_BYTES = 4 * 1024, WANTED_STAGES = 3 };
 _Static_assert((int)WANTED_STAGES <= JA_STRIP_MAX_STAGES, "each stage has a barrier");
 
 enum {
