@@ -153,4 +153,9 @@ void test_gemm_batched(void) {
       {2, 0, 8, 8, DENSE, DENSE, DENSE, 2, BIAS | ADDEND},
   };
   for (size_t i = 0; i < COUNT(CASES); ++i) check(i % 2 ? F16 : BF16, CASES[i]);
+
+  // With c alone, a Hopper block fetches each of its several tiles' while the last one leaves.
+  if (current_target().backend != JA_BACKEND_CUDA) return;
+  check(F16, (batch_case){3, 1300, 2200, 8, DENSE, DENSE, PADDED, 0.5F, IN_PLACE});
+  check(BF16, (batch_case){2, 70, 264, 392, DENSE, TRANSPOSED, DENSE, 2, ADDEND});
 }
