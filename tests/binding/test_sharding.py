@@ -80,6 +80,9 @@ LOCAL = {
     "gemm-rows": split(GEMM, P("x", "y"), 1, SUM),
     "gemm-tensor": Layout(GEMM, (P("x"), P("y")), (P("x", None, "y"),), SUM),
     "gemm-kn-tensor": Layout(KN, (P("x"), P(None, "y")), (P("x", None, "y"),), SUM),
+    "gemm-float32": Layout(
+        cases.gemm((4, 6), 16, 24, F16, out_dtype="float32"), (P("x"), P("y")), (HEADS,), SUM
+    ),
     "gemm-terms": Layout(AFFINE, (P("x"), P("y"), HEADS, P("y")), (HEADS,), SUM),
     "gemm-batch": Layout(BATCH, (BY_HEAD, P("x"), BY_HEAD, P()), (BY_HEAD,), SUM),
     "attention": split(ATTENTION, HEADS, 3, results=(HEADS, P("x", "y"))),
@@ -121,11 +124,16 @@ LOCAL = {
     "qkv-batch": split(QKV, BOTH, 1),
     "norm": split(NORM, P("x", "y"), 1, SUM),
     "norm-add": split(NORM_ADD, BOTH, 2, SUM, (BOTH, BOTH)),
+    "gemma-norm": split(
+        cases.rms_norm((8, 16), F32, add=True, gemma_norm=True), BOTH, 2, SUM, (BOTH, BOTH)
+    ),
+    "layer-norm-add": split(cases.layer_norm((8, 16), F32, add=True), BOTH, 2, SUM, (BOTH, BOTH)),
     "layer-norm": split(cases.layer_norm((4, 6, 16), F32), P("x", "y"), 1, SUM),
     "softmax": split(cases.softmax((8, 12), F32), BOTH, 1),
     "silu": split(SILU, P("x", "y"), 2),
     "fused-silu": split(FUSED_SILU, BOTH, 1),
     "gelu": split(pointwise.gelu((8, 12), F32), P("x", "y"), 2),
+    "sigmoid": split(pointwise.sigmoid((8, 12), F32, scale=2), P("x", "y"), 1),
     "mul-outer": Layout(
         pointwise.binary("mul", (8, 1), (6,), F32), (P("x"), P("y")), (BY_HEAD,), SUM
     ),
@@ -133,6 +141,7 @@ LOCAL = {
     "rope-tokens": Layout(ROPE_AT, (P("x", "y"), P(), P(), P("x", "y")), (P("x", "y"),), NONE),
     "rope-qkv": split(cases.rope((8, 4, 4, 8), 8, F32, kv_heads=1), BOTH, 1, results=(BOTH,) * 3),
     "mlp-rows": split(gated_mlp(8, 16, 24, 8, F16, stacked=True), BOTH, 1, SUM),
+    "mlp-keep-hidden": split(gated_mlp(8, 16, 24, 8, F16, keep_hidden=True), BOTH, 1, SUM),
     "vmap-norm": split(mapped(NORM, [0, None], 2), P("y", "x"), 1, SUM),
     "vmap-experts": Layout(mapped(GEMM, [0, 0], 2), (P("y", "x"), P("y")), (P("y", "x"),), SUM),
     "vmap-attention": split(mapped(MULTI_QUERY, [0, 0, 0], 2), P("y", "x"), 3),

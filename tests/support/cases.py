@@ -14,7 +14,7 @@ from support import oracle
 from support.attention_cases import ATTENTION, LARGE_ATTENTION, TYPICAL_ATTENTION, heads_first
 from support.case import BF16, F16, F32, Case, Input, make_case, normal, viewed
 from support.mlp_cases import GATED_MLP, gated_mlp
-from support.pointwise_cases import POINTWISE, TYPICAL_POINTWISE
+from support.pointwise_cases import POINTWISE, TYPICAL_POINTWISE, sigmoid
 
 
 def gemm(rows, n, k, dtype=BF16, *, sanitize=False, **options) -> Case:
@@ -308,17 +308,22 @@ LARGE = LARGE_GEMM + LARGE_ATTENTION + LARGE_RMS_NORM + LARGE_SWEEPS + LARGE_SIL
 TYPICAL = [
     gemm((2, 8), 24, 16, F16),
     transposed_weight(gemm(8, 24, 16, F16)),
+    gemm(8, 24, 16, out_dtype="float32"),
     affine_gemm(8, 24, 16, F16, "c bias", alpha=0.5, beta=2),
     affine_gemm((2, 8), 24, 16, F16, batch=True),
     *TYPICAL_ATTENTION,
     rms_norm((2, 4, 24), F16, F32),
     rms_norm((8, 24), F32, add=True),
+    rms_norm((4, 24), F32, add=True, gemma_norm=True),
     layer_norm((2, 4, 24), F32),
+    layer_norm((4, 24), F32, add=True),
     softmax((4, 24), F32),
     silu((4, 24), F32),
     fused_silu((4, 12), F16),
     *TYPICAL_POINTWISE,
+    sigmoid((4, 12), F32, scale=2),
     rope((2, 6, 2, 16), 8, F32, (2, 6)),
     rope((2, 6, 4, 16), 8, F32, kv_heads=1),
     gated_mlp(8, 16, 24, 8, F16, stacked=True),
+    gated_mlp(8, 16, 24, 8, F16, keep_hidden=True),
 ]
