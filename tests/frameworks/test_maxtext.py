@@ -59,6 +59,7 @@ LLAMA = {
 }
 BF16_KERNELS = {"gemm", "attention", "attention_backward"}
 MLP_KERNELS = {"gemm", "gemm_swiglu", "gemm_swiglu_backward"}
+TILED = {"num_vocab_tiling": 2}
 NETWORK_EVENTS = {"socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"}
 
 
@@ -116,6 +117,10 @@ def train(folder, **settings):
     return np.array(losses), {choice.operator for choice in kernels}
 
 
+def of_loss(operators):
+    return {name for name in operators if "cross_entropy" in name}
+
+
 @pytest.fixture(scope="module")
 def own_losses(mt, tmp_path_factory):
     losses, operators = train(tmp_path_factory.mktemp("own"), attention="dot_product")
@@ -135,13 +140,16 @@ def test_bf16_training_follows_maxtexts_own(own_losses, tmp_path):
     ("settings", "cast", "lag"),
     [
         ({"quantization": "aiter_fp4", "remat_policy": "minimal_with_context"}, "cast_mxfp4", 0.1),
-        ({"quantization": "aiter_fp8", "shard_mode": "explicit"}, "cast_fp8", 0.02),
+        ({"quantization": "aiter_fp8", "shard_mode": "explicit"} | TILED, "cast_fp8", 0.02),
     ],
-    ids=["fp4", "fp8-explicit"],
+    ids=["fp4", "fp8-explicit-tiled"],
 )
 def test_quantised_training_follows_maxtexts_own(own_losses, tmp_path, settings, cast, lag):
     """The model learns one batch by heart, so the lag is a share of the whole fall in the loss."""
     losses, operators = train(tmp_path, attention="aiter_flash", **settings)
+    if "num_vocab_tiling" in settings:
+        assert of_loss(operators)
+        operators -= {*of_loss(operators), "gemm_batched"}
     assert operators == {*BF16_KERNELS, cast, "gemm_scaled"}
     np.testing.assert_allclose(losses, own_losses, atol=lag * np.ptp(own_losses), rtol=0)
 
@@ -377,6 +385,13 @@ def with_own_cotangent(function):
     return jax.jit(both)
 
 
+def assert_agree(results, expected):
+    for result, reference in zip(results, expected, strict=True):
+        assert jax.typeof(result) == jax.typeof(reference)
+        bound = 2**-6 * np.abs(np.float32(reference)).max()
+        np.testing.assert_allclose(np.float32(result), np.float32(reference), atol=bound)
+
+
 def compiled_mlp(mt, **case):
     """The program with its gradients, its operands, and the operators in it."""
     with mlp(mt, **case) as (apply, *operands), target.record() as kernels:
@@ -399,10 +414,7 @@ def test_a_fused_mlp_equals_maxtexts_own(mt, case):
     maxtext.enable(**BF16)
     compiled, operands, operators = compiled_mlp(mt, **case)
     assert operators == MLP_KERNELS
-    for result, reference in zip(compiled(*operands), expected, strict=True):
-        assert jax.typeof(result) == jax.typeof(reference)
-        bound = 2**-6 * np.abs(np.float32(reference)).max()
-        np.testing.assert_allclose(np.float32(result), np.float32(reference), atol=bound)
+    assert_agree(compiled(*operands), expected)
 
 
 DROPOUT = {"options": {"intermediate_dropout_rate": 0.5}}
@@ -491,6 +503,102 @@ def test_a_fused_mlp_gathers_no_more_than_separate_products(mt, monkeypatch, cas
     fused = gathered_elements(swiglu_calls=1)
     monkeypatch.setattr(_mlp, "fits", lambda *_: False)
     assert 0 < fused <= gathered_elements(swiglu_calls=0)
+
+
+@contextlib.contextmanager
+def tiled_loss(mt, is_train=True, stray=None, **settings):
+    """MaxText's tiled loss on its mesh, over rows with padding.
+
+    Yields it as a function of the hidden states and the head's parameters, and then those.
+    """
+    flax, models, sharding, tiling = map(
+        importlib.import_module,
+        (
+            "flax",
+            "maxtext.models.models",
+            "maxtext.utils.sharding",
+            "maxtext.utils.vocabulary_tiling",
+        ),
+    )
+    config, mesh = config_and_mesh(**TILED, **settings)
+    rng = np.random.default_rng(0)
+    data = {"targets": rng.integers(512, size=(8, 16), dtype=np.int32)}
+    data["targets_segmentation"] = rng.integers(3, size=(8, 16), dtype=np.int32)
+    data["targets"][0, :2] = stray or data["targets"][0, :2]
+    data["targets_segmentation"][0, :2] = 1
+
+    def placed(shape, axes, dtype):
+        values = rng.normal(0, 1 if len(shape) != 2 else 0.2, shape).astype(dtype)
+        return jax.device_put(values, sharding.create_sharding(mesh, axes))
+
+    def apply(x, *values):
+        state = jax.tree.unflatten(jax.tree.structure(head), values)
+        others = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), rest)
+        model = mt.nnx.merge(graph, state, others, copy=True)
+        return sum(tiling.vocab_tiling_nnx_loss(model, x, jax.device_put(data), config, is_train))
+
+    with jax.set_mesh(mesh), flax.linen.logical_axis_rules(config.logical_axis_rules):
+        with mt.nnx.use_eager_sharding(False):
+            graph, head, rest = jax.eval_shape(
+                lambda: mt.nnx.split(
+                    models.Transformer(config, mesh, None, rngs=mt.nnx.Rngs(0)),
+                    tiling._is_output_head_param_path,
+                    ...,
+                )
+            )
+        variables = jax.tree.leaves(head, is_leaf=lambda x: isinstance(x, mt.nnx.Param))
+        axes = "activation_batch", "activation_length", "activation_embed"
+        weights = (placed(x.shape, x.out_sharding, x.dtype) for x in variables)
+        yield apply, placed((8, 16, 128), axes, config.dtype), *weights
+
+
+TIED = {"logits_via_embedding": True, "normalize_embedding_logits": False}
+
+
+@pytest.mark.parametrize("case", [{}, TIED], ids=["dense", "tied"])
+def test_a_fused_loss_equals_maxtexts_own(mt, case):
+    def run():
+        with tiled_loss(mt, **case) as (apply, *operands), target.record() as kernels:
+            both = jax.value_and_grad(apply, range(len(operands)))
+            return *jax.jit(both)(*operands), {choice.operator for choice in kernels}
+
+    own_loss, own_gradients, _ = run()
+    maxtext.enable(**BF16)
+    loss, gradients, operators = run()
+    assert of_loss(operators)
+    np.testing.assert_allclose(loss, own_loss, rtol=1e-3)
+    assert_agree(gradients, own_gradients)
+
+
+def test_a_target_outside_the_vocabulary_adds_no_loss_as_in_maxtext(mt):
+    def loss():
+        with tiled_loss(mt, stray=(-3, 512)) as (apply, *operands):
+            return jax.jit(apply)(*operands)
+
+    expected = loss()
+    maxtext.enable(**BF16)
+    np.testing.assert_allclose(loss(), expected, rtol=1e-3)
+
+
+HEAD_DROPOUT = {"enable_dropout": True, "dropout_rate": 0.5}
+FUSED_LOSSES = {"evaluation": HEAD_DROPOUT | {"is_train": False}}
+OWN_LOSSES = {
+    "z-loss": {"z_loss_multiplier": 1e-4},
+    "soft-cap": TIED | {"final_logits_soft_cap": 30.0},
+    "scaled-logits": {"logits_via_embedding": True},
+    "float32-logits": TIED | {"logits_dot_in_fp32": True},
+    "bfloat16-softmax": {"cast_logits_to_fp32": False},
+    "float16-by-bfloat16": TIED | {"dtype": "float16"},
+    "dropout": HEAD_DROPOUT,
+}
+
+
+@pytest.mark.parametrize("name", FUSED_LOSSES | OWN_LOSSES)
+def test_a_loss_is_fused_unless_something_would_be_lost(mt, name):
+    maxtext.enable(**BF16)
+    with tiled_loss(mt, **(FUSED_LOSSES | OWN_LOSSES)[name]) as (apply, *operands):
+        program = str(jax.make_jaxpr(apply)(*operands))
+    assert ("name=linear_cross_entropy" in program) == (name in FUSED_LOSSES)
 
 
 def test_attention_rolls_back_alone_and_settings_may_be_in_a_file(mt, tmp_path):

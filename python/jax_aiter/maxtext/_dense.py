@@ -26,13 +26,16 @@ _FP4_DEPTH = 64  # AMD's recipe keeps a layer in 16 bits unless this divides its
 
 def obstacle(layer: Any, call: Mapping[str, Any]) -> str | None:
     """What keeps a call from the kernels."""
-    inputs, kernel = call["inputs"], call["kernel"]
     if layer is None:
         return "products outside DenseGeneral, such as a router's"
     if hasattr(layer, "qwix_path"):  # Qwix works by intercepting `lax.dot_general`
         return "dense layers that Qwix rewrites, as for LoRA"
     if layer.quant is not None or call["kernel_scale"] is not None:
         return "dense layers that MaxText quantises"
+    return operand_obstacle(call["inputs"], call["kernel"])
+
+
+def operand_obstacle(inputs: jax.Array, kernel: jax.Array) -> str | None:
     if not (inputs.dtype == kernel.dtype and inputs.dtype in HALF_TYPES):
         return f"dense layers of {inputs.dtype} x {kernel.dtype}"
     specs = (jax.typeof(x).sharding.spec for x in (inputs, kernel))

@@ -1,20 +1,24 @@
 """Wraps MaxText's functions, and puts them back."""
 
+import contextlib
 import contextvars
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jax_aiter._binding import Operand
 from jax_aiter._binding.checks import static_bool
 from jax_aiter._binding.settings import read_switch
 from jax_aiter.gemm_fp4 import Fp4Recipe
-from jax_aiter.maxtext import _attention, _dense, _mlp
+from jax_aiter.maxtext import _attention, _dense, _loss, _mlp
 from jax_aiter.maxtext._selection import BF16, FP4, Selection
+from jax_aiter.views import view
 
 VERSIONS = ("0.2.7",)
 """The releases of MaxText that `enable` accepts.
@@ -23,6 +27,7 @@ Another may have a mask or a scale that these hooks would silently leave out.
 """
 
 _Function = Callable[..., Any]
+_Head = tuple[jax.Array, Operand] | None  # x and w, or None if the kernels cannot take them
 
 _requested = Selection()  # by `enable`
 _active = Selection()  # by that and the last configuration
@@ -30,6 +35,8 @@ _originals: list[tuple[object, str, _Function]] = []
 # MaxText's product is not told which layer it belongs to.
 _layer: contextvars.ContextVar[Any] = contextvars.ContextVar("layer", default=None)
 _is_probing = contextvars.ContextVar("is_probing", default=False)
+# While this is a list, the head's product puts its operands there, and is not computed.
+_heads: contextvars.ContextVar[list[_Head] | None] = contextvars.ContextVar("heads", default=None)
 
 
 def enable(
@@ -97,13 +104,14 @@ def _activate(selection: Selection) -> None:
 
 
 def _install() -> None:
-    pyconfig, attention_op, linears, decoders = (
+    pyconfig, attention_op, linears, decoders, tiling = (
         importlib.import_module(f"maxtext.{name}")
         for name in (
             "configs.pyconfig",
             "layers.attention_op",
             "layers.linears",
             "layers.nnx_decoders",
+            "utils.vocabulary_tiling",
         )
     )
     _wrap(pyconfig, "_prepare_for_pydantic", _read_configuration)
@@ -113,6 +121,11 @@ def _install() -> None:
     _wrap(linears, "_compute_dot_general_nnx", _multiply)
     _wrap(linears.MlpBlock, "__call__", _call_mlp)
     _wrap(decoders.NNXDecoder, "minimal_policy", _minimal_policy)
+    _wrap(decoders, "attend_on_embedding", _multiply_tied)
+    _wrap(tiling, "vocab_tiling_nnx_loss", _tiled_loss)
+    # The trainer copies that name when it is imported, which is too heavy a step to take here.
+    if train := sys.modules.get("maxtext.trainers.pre_train.train"):
+        _wrap(train, "vocab_tiling_nnx_loss", _tiled_loss)
 
 
 def _wrap(owner: object, name: str, hook: Callable[[_Function, dict[str, Any]], Any]) -> None:
@@ -128,6 +141,15 @@ def _wrap(owner: object, name: str, hook: Callable[[_Function, dict[str, Any]], 
 
     _originals.append((owner, name, original))
     setattr(owner, name, wrapper)
+
+
+@contextlib.contextmanager
+def _holding(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _read_configuration(original: _Function, call: dict[str, Any]) -> Any:
@@ -147,11 +169,8 @@ def _apply_attention(original: _Function, call: dict[str, Any]) -> Any:
 
 
 def _call_layer(original: _Function, call: dict[str, Any]) -> Any:
-    token = _layer.set(call["self"])
-    try:
+    with _holding(_layer, call["self"]):
         return original(**call)
-    finally:
-        _layer.reset(token)
 
 
 def _gather_once(original: _Function, call: dict[str, Any]) -> Any:
@@ -163,6 +182,10 @@ def _gather_once(original: _Function, call: dict[str, Any]) -> Any:
 def _multiply(original: _Function, call: dict[str, Any]) -> Any:
     if _is_probing.get():
         return call
+    if (heads := _heads.get()) is not None:
+        is_served = _dense.obstacle(_layer.get(), call) is None
+        heads.append((call["inputs"], view(call["kernel"]).T) if is_served else None)
+        return jnp.zeros(())
     if _active.quantization:
         obstacle = _dense.obstacle(_layer.get(), call)
         if obstacle is None:
@@ -190,12 +213,30 @@ def _probe(layer: Any) -> dict[str, Any]:
 
     So it is still MaxText that fetches, casts and gathers the weight, and routes its gradient.
     """
-    token = _is_probing.set(True)
-    try:
+    with _holding(_is_probing, True):
         arguments: dict[str, Any] = layer(jnp.zeros(layer.in_features_shape, layer.dtype))
-        return arguments
-    finally:
-        _is_probing.reset(token)
+    return arguments
+
+
+def _multiply_tied(original: _Function, call: dict[str, Any]) -> Any:
+    if (heads := _heads.get()) is None:
+        return original(**call)
+    heads.append(_loss.tied_operands(call))
+    return jnp.zeros(())
+
+
+def _tiled_loss(original: _Function, call: dict[str, Any]) -> Any:
+    """A loss that is not fused needs no warning: its product still comes to `_multiply`."""
+    if _active.quantization and _loss.fits(call):
+        heads: list[_Head] = []
+        with _holding(_heads, heads):
+            call["model"].logits_from_hidden_states_for_vocab_tiling(
+                call["hidden_states"], deterministic=True, model_mode="train"
+            )
+        (head,) = heads
+        if head is not None:
+            return _loss.total(call, *head)
+    return original(**call)
 
 
 def _minimal_policy(original: _Function, call: dict[str, Any]) -> Any:
