@@ -505,21 +505,6 @@ def test_a_fused_mlp_gathers_no_more_than_separate_products(mt, monkeypatch, cas
     assert 0 < fused <= gathered_elements(swiglu_calls=0)
 
 
-def test_an_mxfp4_mlp_makes_both_projections_in_one_call(mt, monkeypatch):
-    def run():
-        with mlp(mt, {"activations": ("gelu", "linear")}, **EXPLICIT) as (apply, *operands):
-            traced = with_own_cotangent(apply).trace(*operands)
-            return traced.lower().compile()(*operands), "gemm_fp4_gate_up_bf16" in str(traced.jaxpr)
-
-    maxtext.enable(**FP4)
-    results, is_paired = run()
-    assert is_paired
-    monkeypatch.setattr(_mlp, "has_pair", lambda _: False)
-    expected, is_paired = run()
-    assert not is_paired
-    assert_agree(results, expected)
-
-
 @contextlib.contextmanager
 def tiled_loss(mt, is_train=True, stray=None, **settings):
     """MaxText's tiled loss on its mesh, over rows with padding.

@@ -4,7 +4,6 @@
 A weight's summed axes come first: it is [E, F], [F, E], [E, H, D] or [H, D, E].
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -17,28 +16,12 @@ from jax_aiter._binding.checks import HALF_TYPES
 from jax_aiter._binding.sharding import shard_as
 from jax_aiter._dot_general import dot_general, merged_axes, split_last_axis
 from jax_aiter.gemm import gemm_fp8_bf16
-from jax_aiter.gemm_fp4 import Fp4Recipe, gemm_fp4_bf16, gemm_fp4_gate_up_bf16
+from jax_aiter.gemm_fp4 import gemm_fp4_bf16
 from jax_aiter.maxtext._selection import FP4, FP8, Selection
 from jax_aiter.views import View, view
 
 _ATTENTION_AXES = {"embed_attn", "heads", "q_heads", "kv_heads", "q_lora", "kv_lora"}
 _FP4_DEPTH = 64  # AMD's recipe keeps a layer in 16 bits unless this divides its K
-
-
-@dataclasses.dataclass
-class Pair:
-    """An MLP's two projections in MXFP4. The gate's call makes both, so that x is cast once."""
-
-    gate: Any
-    up: Any
-    w_up: jax.Array  # [E, F]
-    _projected: jax.Array = dataclasses.field(init=False)
-
-    def product(self, layer: Any, a: jax.Array, b: View, *, recipe: Fp4Recipe | None) -> jax.Array:
-        if layer is self.gate:
-            gate, self._projected = gemm_fp4_gate_up_bf16(a, b, view(self.w_up).T, recipe=recipe)
-            return gate
-        return self._projected if layer is self.up else gemm_fp4_bf16(a, b, recipe=recipe)
 
 
 def obstacle(layer: Any, call: Mapping[str, Any]) -> str | None:
@@ -61,14 +44,12 @@ def operand_obstacle(inputs: jax.Array, kernel: jax.Array) -> str | None:
     return None
 
 
-def multiply(
-    selection: Selection, layer: Any, call: Mapping[str, Any], placed: Any, pair: Pair | None
-) -> jax.Array:
-    """`placed` is the result's sharding on an explicit mesh, and `pair` the enclosing MLP's."""
+def multiply(selection: Selection, layer: Any, call: Mapping[str, Any], placed: Any) -> jax.Array:
+    """`placed` is the result's sharding on an explicit mesh, or None."""
     inputs, kernel, summed = call["inputs"], call["kernel"], tuple(call["axis"])
     leading = tuple(range(len(summed)))
     numbers = (summed, leading), ((), ())
-    product = _quantized(selection, layer, math.prod(kernel.shape[: len(summed)]), pair)
+    product = _quantized(selection, set(layer.kernel_axes), math.prod(kernel.shape[: len(summed)]))
     if product is None:
         return dot_general(inputs, kernel, numbers, out_sharding=placed)
 
@@ -82,10 +63,9 @@ def multiply(
 
 
 def _quantized(
-    selection: Selection, layer: Any, depth: int, pair: Pair | None
+    selection: Selection, axes: set[str | None], depth: int
 ) -> Callable[[jax.Array, View], jax.Array] | None:
-    """The product for the logical axes of a layer's weight, or None for 16 bits, as for logits."""
-    axes = set(layer.kernel_axes)
+    """The product for a weight with these logical axes, or None for 16 bits, as for the logits."""
     is_attention = not axes.isdisjoint(_ATTENTION_AXES)
     if not (is_attention or "mlp" in axes):
         return None
@@ -93,6 +73,5 @@ def _quantized(
         return gemm_fp8_bf16
     is_wanted = selection.quantization == FP4 and (selection.fp4_attention or not is_attention)
     if is_wanted and depth % _FP4_DEPTH == 0:
-        product = functools.partial(pair.product, layer) if pair else gemm_fp4_bf16
-        return functools.partial(product, recipe=selection.recipe)
+        return functools.partial(gemm_fp4_bf16, recipe=selection.recipe)
     return None

@@ -35,7 +35,6 @@ _originals: list[tuple[object, str, _Function]] = []
 # MaxText's product is not told which layer it belongs to.
 _layer: contextvars.ContextVar[Any] = contextvars.ContextVar("layer", default=None)
 _is_probing = contextvars.ContextVar("is_probing", default=False)
-_pair: contextvars.ContextVar[_dense.Pair | None] = contextvars.ContextVar("pair", default=None)
 # While this is a list, the head's product puts its operands there, and is not computed.
 _heads: contextvars.ContextVar[list[_Head] | None] = contextvars.ContextVar("heads", default=None)
 
@@ -193,7 +192,7 @@ def _multiply(original: _Function, call: dict[str, Any]) -> Any:
             rank = call["inputs"].ndim + call["kernel"].ndim - 2 * len(call["axis"])
             sharding = importlib.import_module("maxtext.utils.sharding")
             placed = sharding.truncate_out_sharding(call["out_sharding"], rank)
-            return _dense.multiply(_active, _layer.get(), call, placed, _pair.get())
+            return _dense.multiply(_active, _layer.get(), call, placed)
         _active.decline(obstacle)
     return original(**call)
 
@@ -206,11 +205,6 @@ def _call_mlp(original: _Function, call: dict[str, Any]) -> Any:
         products = [_probe(layer) for layer in layers]
         if not any(map(_dense.obstacle, layers, products)):
             return _mlp.apply(block, call, [product["kernel"] for product in products])
-    if _active.quantization == FP4 and _mlp.has_pair(block):
-        gate, up = _probe(block.wi_0), _probe(block.wi_1)
-        if not (_dense.obstacle(block.wi_0, gate) or _dense.obstacle(block.wi_1, up)):
-            with _holding(_pair, _dense.Pair(block.wi_0, block.wi_1, up["kernel"])):
-                return original(**call)
     return original(**call)
 
 

@@ -27,20 +27,15 @@ def fits(block: Any, call: Mapping[str, Any]) -> bool:
 
     `activations_in_float32` is no obstacle, as the kernel always gates in float32.
     """
+    dense_general = importlib.import_module("maxtext.layers.linears").DenseGeneral
     return (
         tuple(block.activations) == ("silu", "linear")
         and block.activations_limit is None
         and (block.dropout.rate == 0 or call["deterministic"])
         and call["inputs"].ndim == len(block.intermediate_logical)
-        and all(map(_is_bare_product, layers(block)))
+        and all(type(x) is dense_general and x.bias is None for x in layers(block))
         and _weights_split_like_hidden(block)
     )
-
-
-def has_pair(block: Any) -> bool:
-    """Whether the block multiplies its input by two separate weights, `wi_0` and then `wi_1`."""
-    is_gated = len(block.activations) == 2 and not block.config.fused_mlp
-    return is_gated and _is_bare_product(block.wi_0) and _is_bare_product(block.wi_1)
 
 
 def apply(block: Any, call: Mapping[str, Any], weights: Sequence[jax.Array]) -> jax.Array:
@@ -63,11 +58,6 @@ def apply(block: Any, call: Mapping[str, Any], weights: Sequence[jax.Array]) -> 
         out = shard_as(out, sharding.truncate_out_sharding(call["out_sharding"], out.ndim))
     named: jax.Array = checkpoint_name(out, "mlpwo")
     return named
-
-
-def _is_bare_product(layer: Any) -> bool:
-    dense_general = importlib.import_module("maxtext.layers.linears").DenseGeneral
-    return type(layer) is dense_general and layer.bias is None
 
 
 def _projections(block: Any) -> tuple[str, ...]:
