@@ -117,8 +117,13 @@ static copy_job lay_out_copy(const ja_copy_blocks_args *args, ja_arena *arena) {
   return job;
 }
 
-static ja_status plan_copy(ja_target target, const void *args, ja_plan *plan) {
+// Pairs may repeat, so the size of the cache does not bound what they stage.
+static ja_status plan_copy(ja_target target, const void *untyped, ja_plan *plan) {
   (void)target;
+  const ja_copy_blocks_args *args = untyped;
+  if (args->source_pages.shape[0] > (INT64_C(1) << 48) / ja_max(args->cache.shape[1], 1)) {
+    return ja_fail(JA_UNSUPPORTED, "the pairs move over 2^48 elements; split the call");
+  }
   ja_arena arena = {0};
   plan->kernel = lay_out_copy(args, &arena).function->name;
   plan->workspace_bytes = ja_arena_bytes(&arena);
