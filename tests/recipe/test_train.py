@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jax_aiter import target
 from jax_aiter.recipe import checkpoint, memory, text
 
 QUICK = ("train", "--json", "--layers", 1, "--batch", 2, "--seq-len", 16)
@@ -15,14 +16,16 @@ def test_it_learns_a_text_and_goes_on_from_what_it_saved(cli):
     line = "to be or not, señor\n"
     Path("text").write_text(line * 50, encoding="utf-16", newline="\r\n")
     common = (*QUICK, "--text", "text", "--save", "model")
-    first = cli(*common, "--steps", 150, "--lr", 3e-3, "--plot", "loss.png").json()
+    with target.record() as choices:
+        first = cli(*common, "--steps", 150, "--lr", 3e-3, "--plot", "loss.png").json()
     assert len(first["losses"]) == 150
     assert first["losses"][0] == pytest.approx(math.log(256), abs=0.3)
     assert line * 2 in first["sample"]
     assert first["tokens_per_second"] > 0
     assert Path("loss.png").read_bytes().startswith(b"\x89PNG")
     operators = {kernel.split("_")[0] for kernel in first["kernels"]}
-    assert operators == {"attention", "cross", "gemm", "rms", "rope"}
+    assert operators == {"attention", "gemm", "rms", "rope"}
+    assert "gemm_cross_entropy" in {choice.operator for choice in choices}  # named for its GEMM
 
     second = cli(*common, "--model", "model", "--steps", 1, "--remat").json()
     assert second["losses"][0] < 0.5
