@@ -96,17 +96,9 @@ DEVICE void quantize_rows(const ja_quantize_rows_params *p, format f, int kept, 
                         start_in(f, p->residual, &own),
                         own.width,
                         normalises && p->residual.data};
-  row_data alone = row;
-  alone.adds = false;
   packet x[MAX_KEPT];
-  float values[MAX_KEPT * JA_PACKET], squares;
-  if (normalises && p->residual.data) {
-    squares = read_row(f, &row, place, kept, false, x);
-    unpack(f.type, x, kept, values);
-  } else {
-    squares = read_row(f, &alone, place, kept, false, x);
-    unpack(f.type, x, kept, values);
-  }
+  float values[MAX_KEPT * JA_PACKET], squares = read_row(f, &row, place, kept, false, x);
+  unpack(f.type, x, kept, values);
   weighing weights = {f, normalises, 1};
   if (normalises) {
     sum_over_row(&squares, 1, p->shape.row_threads, (float *)exchange);
