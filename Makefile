@@ -8,6 +8,7 @@ DIST ?= dist
 CMAKE_FLAGS ?=
 PYTEST_FLAGS ?=
 ENV_FLAGS ?=
+TIDY_FLAGS ?=
 GPU_WORKERS ?= 12
 FUZZ_SECONDS ?= 1800
 # Where there is an NVIDIA driver, JAX comes with the CUDA version that it supports.
@@ -206,7 +207,7 @@ $(TOOLS)/linters/installed: | tools
 
 lint-c: lib
 	@clang-format --dry-run --Werror $(C_FILES)
-	run-clang-tidy -quiet -p $(BUILD) '^$(CURDIR)/(src|tests)/' >$(BUILD)/clang-tidy.log 2>&1 || \
+	run-clang-tidy -quiet -p $(BUILD) $(TIDY_FLAGS) '^$(CURDIR)/(src|tests)/' >$(BUILD)/clang-tidy.log 2>&1 || \
 	  { grep 'error: ' $(BUILD)/clang-tidy.log | sort -u; echo 'See $(BUILD)/clang-tidy.log'; exit 1; }
 
 lint-python: env
@@ -224,4 +225,4 @@ manual: lib env ## Pin what was added to the public interface, and rewrite the g
 	cd tests && JAX_PLATFORMS=cpu $(abspath $(VENV))/bin/python -m manual
 
 clean: ## Remove the build and the environments that were made here
-	rm -rf build .venv-3.* $(addprefix .venv-,tools maxtext oldest newest transformers)
+	rm -rf build .venv-3.* $(addprefix .venv-,tools maxtext oldest newest python* transformers)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import fcntl
+import gc
 import os
 import random
 from pathlib import Path
@@ -104,6 +105,14 @@ def pytest_collection_modifyitems(config, items):
         from simulator import standin
 
         items.sort(key=standin.twin_key)  # so that twins go to one worker, the cdna run first
+
+
+def pytest_collection_finish(session):
+    """Tracing makes so many objects that the collector, as it comes, takes a tenth of the time.
+    On a GPU it stays so, because a dead cycle there may hold gigabytes."""
+    if not session.config.getoption("--gpu"):
+        gc.freeze()
+        gc.set_threshold(100_000)
 
 
 def _select(request):
