@@ -116,7 +116,7 @@ test-maxtext: lib ## Train a tiny Llama in MaxText, which it installs; needs Pyt
 	@test -x .venv-maxtext/bin/python || $(TOOLS)/bin/uv venv --quiet --python $(PYTHON) .venv-maxtext
 	$(TOOLS)/bin/uv pip install --quiet --python .venv-maxtext/bin/python --group maxtext
 	PYTHONPATH=$(CURDIR)/python .venv-maxtext/bin/python -m pytest $(PYTEST_FLAGS) \
-	  -m maxtext tests/frameworks/test_maxtext.py
+	  -m maxtext tests/maxtext_hooks
 
 # The GPU targets install nothing and use PYTHON's own packages, so they work offline. They build
 # only if there is no library yet: `make lib test-gpu` tests the sources as they are now.

@@ -57,7 +57,7 @@ AROUND = {
         ("from flax import linen, nnx; rngs, x = nnx.Rngs(0), normal(1, 4, 4096)", "y"),
     ],
     "loss.md": [("", "value, dx, dw")],
-    "maxtext.md": [None],  # frameworks/test_maxtext.py has its calls
+    "maxtext.md": [None],  # maxtext_hooks/ has its calls
     "moe.md": [
         (f"{EXPERTS}; router = normal(16, 16)", "out"),
         ("logits, bias = normal(4, 64), jnp.zeros(64)", "logits"),
