@@ -23,7 +23,7 @@ PYTEST := $(VENV)/bin/python -m pytest $(PYTEST_FLAGS)
 LIBRARY := $(BUILD)/libjax_aiter.so
 C_TESTS := $(BUILD)/ja_tests
 C_FILES = $(shell find examples include src kernels tests -name '*.[ch]' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-# No child process runs a kernel, and compute-sanitizer 2025.3 at times crashes when it follows them.
+# No child process runs a kernel, and compute-sanitizer 2025.3 has crashed only when following them.
 MEMCHECK := compute-sanitizer --tool memcheck --error-exitcode 1 --target-processes application-only
 RACECHECK := compute-sanitizer --tool racecheck --error-exitcode 1
 CTEST := $(TOOLS)/bin/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
