@@ -118,6 +118,13 @@ DEVICE uint32_t opaque(uint32_t word) {
   return word;
 }
 
+// The address `step` elements on. Left to itself, nvcc holds each multiple of a step in registers.
+DEVICE const uint16_t *stepped(const uint16_t *address, int64_t step) {
+  address += step;
+  asm("" : "+l"(address));
+  return address;
+}
+
 // The larger of two, or the one that is a number.
 DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 DEVICE float magnitude(float value) { return fabsf(value); }
@@ -234,6 +241,8 @@ DEVICE uint32_t opaque(uint32_t word) {
   __asm__ volatile("" : "+v"(word));
   return word;
 }
+
+DEVICE const uint16_t *stepped(const uint16_t *address, int64_t step) { return address + step; }
 
 DEVICE float larger(float a, float b) { return __builtin_fmaxf(a, b); }
 DEVICE float magnitude(float value) { return __builtin_fabsf(value); }

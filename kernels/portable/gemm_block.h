@@ -7,16 +7,16 @@
 enum { WAVES = JA_PORTABLE_GEMM_WAVES, WAVE_SUMS = WAVE_TILES * WAVE_TILES };
 
 DEVICE void multiply_fragments(ja_dtype type, tile *sums, const step_fragments *step) {
-  UNROLL for (int i = 0; i < WAVE_SUMS; ++i) {
-    multiply_add(type, &sums[i], step->left[i / WAVE_TILES], step->right[i % WAVE_TILES]);
+  UNROLL for (int j = 0; j < WAVE_TILES; ++j) {
+    multiply_column(type, &sums[j], WAVE_TILES, step->left, WAVE_TILES, step->right[j]);
   }
 }
 
-// Sets this wave's sums, and leaves shared memory free.
-DEVICE void sum_block(ja_dtype type, tile *sums, const operand *operands, int32_t depth) {
+// Sets this wave's sums, uses the operands up, and leaves shared memory free.
+DEVICE void sum_block(ja_dtype type, tile *sums, operand *operands, int32_t depth) {
   clear_tiles(sums, WAVE_SUMS);
   step_fragments pending = {0};
-  start_stage(operands, 0, 0, WAVES);
+  start_first_stage(operands, WAVES);
   NO_UNROLL for (int32_t k = 0; k < depth; k += STAGE_K) {
     const uint32_t stage = enter_stage(operands, k, WAVES);
     UNROLL for (int step = 0; step < STEPS; ++step) {

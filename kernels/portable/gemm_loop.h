@@ -43,14 +43,31 @@ DEVICE factor in_stage(operand of, uint32_t stage) {
   return of.staged;
 }
 
-DEVICE void start_stage(const operand *operands, uint32_t stage, int32_t k, int waves) {
-  UNROLL for (int side = LEFT; side <= RIGHT; ++side) {
-    const operand of = operands[side];
-    const region rest =
-        of.staged.transposed ? region_from(of.source, k, 0) : region_from(of.source, 0, k);
-    start_panel_copy(in_stage(of, stage).source, rest, waves);
-  }
+// Starts to copy the next elements of K, and moves the source past them.
+DEVICE void feed_stage(operand *of, uint32_t stage, int waves) {
+  const panel to = in_stage(*of, stage).source;
+  start_share_copy(to, share_of(to, waves, thread_index()), of->source);
+  of->source = of->staged.transposed ? region_from(of->source, STAGE_K, 0)
+                                     : region_from(of->source, 0, STAGE_K);
+}
+
+// A loop over the sides would hide the panels' sizes until nvcc is done with unrolling.
+DEVICE void start_stage(operand *operands, uint32_t stage, int waves) {
+  feed_stage(&operands[LEFT], stage, waves);
+  feed_stage(&operands[RIGHT], stage, waves);
   commit_copies();
+}
+
+DEVICE region share_of_source(operand of, int waves) {
+  const share own = share_of(of.staged.source, waves, thread_index());
+  return region_from(of.source, own.row, own.column);
+}
+
+// From here on each source begins at this thread's next packet, so the loop multiplies no strides.
+DEVICE void start_first_stage(operand *operands, int waves) {
+  operands[LEFT].source = share_of_source(operands[LEFT], waves);
+  operands[RIGHT].source = share_of_source(operands[RIGHT], waves);
+  start_stage(operands, 0, waves);
 }
 
 typedef struct step_fragments {
@@ -102,11 +119,11 @@ DEVICE void find_operands(const ja_portable_gemm_params *p, gemm_place own, bool
 }
 
 // Waits for the stage that begins at element k, gives its number, and starts the next one.
-DEVICE uint32_t enter_stage(const operand *operands, int32_t k, int waves) {
+DEVICE uint32_t enter_stage(operand *operands, int32_t k, int waves) {
   const uint32_t stage = (uint32_t)k / STAGE_K % 2;
   await_copies();
   block_barrier();
-  start_stage(operands, stage ^ 1, k + STAGE_K, waves);
+  start_stage(operands, stage ^ 1, waves);
   return stage;
 }
 

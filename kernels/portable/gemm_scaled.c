@@ -50,7 +50,9 @@ DEVICE float scale_of(ja_dtype type, const wave_scales *scales, int tile_index, 
 
 DEVICE void fetch_scales(const accumulator *sums, int32_t run) {
   const ja_portable_gemm_scaled_params *p = sums->p;
-  const gemm_place own = sums->own;
+  gemm_place own = sums->own;
+  // Mixed types leave no registers to keep the scales' addresses in.
+  if (sums->type == JA_NONE) own.top = afresh(own.top), own.left = afresh(own.left);
   sums->scales[LEFT] =
       load_scales(p->a_scales, p->scale_type, own.top + own.wave_top, WAVE_SIDE, p->pairs.m, run);
   sums->scales[RIGHT] = load_scales(p->b_scales, p->scale_type, own.left + own.wave_left,
@@ -138,7 +140,7 @@ DEVICE void multiply_block(const accumulator *sums) {
   operand operands[2];
   find_operands(&sums->p->pairs, own, false, false, operands);
   step_fragments pending = {0};
-  start_stage(operands, 0, 0, own.waves);
+  start_first_stage(operands, own.waves);
   NO_UNROLL for (int32_t k = 0; k < sums->p->pairs.k; k += STAGE_K) {
     const uint32_t stage = enter_stage(operands, k, own.waves);
     UNROLL for (int step = 0; step < STEPS; ++step) {

@@ -65,15 +65,15 @@ DEVICE int lane_column(int c) { return lane_index() % 4 * 2 + column_offset(c); 
       : "r"(left.pairs[0][0]), "r"(left.pairs[1][0]), "r"(left.pairs[0][1]), \
         "r"(left.pairs[1][1]), "r"(right.pairs[half][0]), "r"(right.pairs[half][1]))
 
-// sum += left @ right.T
-DEVICE void multiply_add(ja_dtype type, tile *sum, fragment left, fragment right) {
-  UNROLL for (int half = 0; half < 2; ++half) {
-    float *upper = &sum->at[0][2 * half], *lower = &sum->at[1][2 * half];
-    if (type == JA_BF16) {
-      MMA("bf16");
-    } else {
-      MMA("f16");
-    }
+// An instruction makes the left or the right half of a tile.
+enum { TILE_PARTS = 2 };
+
+DEVICE void multiply_part(ja_dtype type, tile *sum, fragment left, fragment right, int half) {
+  float *upper = &sum->at[0][2 * half], *lower = &sum->at[1][2 * half];
+  if (type == JA_BF16) {
+    MMA("bf16");
+  } else {
+    MMA("f16");
   }
 }
 
@@ -110,8 +110,11 @@ typedef float f32x4 __attribute__((ext_vector_type(4)));
 typedef _Float16 f16x4 __attribute__((ext_vector_type(4)));
 typedef short bits16x4 __attribute__((ext_vector_type(4)));
 
+enum { TILE_PARTS = 1 };
+
 // MFMA leaves a lane with part of a column. Swapping the operands makes that part of a row.
-DEVICE void multiply_add(ja_dtype type, tile *sum, fragment left, fragment right) {
+DEVICE void multiply_part(ja_dtype type, tile *sum, fragment left, fragment right, int part) {
+  (void)part;
   f32x4 values = __builtin_bit_cast(f32x4, *sum);
   if (type == JA_BF16) {
     values = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
@@ -146,6 +149,22 @@ DEVICE fragment load_fragment(panel p, int row, int column, bool transposed, rol
 }
 
 #endif
+
+// sums[i * stride] += left[i] @ right.T, for `count` tiles. Runs of mma.sync that share their right
+// operand are a few percent faster than runs that share their left one.
+DEVICE void multiply_column(ja_dtype type, tile *sums, int stride, const fragment *left, int count,
+                            fragment right) {
+  UNROLL for (int part = 0; part < TILE_PARTS; ++part) {
+    UNROLL for (int i = 0; i < count; ++i) {
+      multiply_part(type, &sums[i * stride], left[i], right, part);
+    }
+  }
+}
+
+// sum += left @ right.T
+DEVICE void multiply_add(ja_dtype type, tile *sum, fragment left, fragment right) {
+  multiply_column(type, sum, 1, &left, 1, right);
+}
 
 DEVICE void store_fragment(panel p, int row, int column, fragment stored) {
   UNROLL for (int r = 0; r < LANE_ROWS; ++r) {

@@ -51,15 +51,22 @@ DEVICE uint32_t place_of_share(panel p, share own, int down) {
          2 * (uint32_t)(down / 8 * 8 * p.width);
 }
 
-// The block starts to fill a panel. What lies outside the region becomes zero.
+// A thread starts to fill its share of a panel, from a region that begins at its first packet. What
+// lies outside the region becomes zero.
+DEVICE void start_share_copy(panel to, share own, region from) {
+  const int32_t rows = from.columns > 0 ? from.rows : 0;
+  const uint16_t *source = from.data;
+  UNROLL for (int down = 0; down < to.rows; down += own.step) {
+    start_copy(place_of_share(to, own, down), source, down < rows);
+    source = stepped(source, own.step * from.stride);
+  }
+}
+
+// The block starts to fill a whole panel.
 DEVICE void start_panel_copy(panel to, region from, int waves) {
   const share own = share_of(to, waves, thread_index());
   if (own.step > to.rows && own.row >= to.rows) return;
-  const int32_t rows_left = own.column < from.columns ? from.rows - own.row : 0;
-  const uint16_t *source = element_of(from, own.row, own.column);
-  UNROLL for (int down = 0; down < to.rows; down += own.step, source += own.step * from.stride) {
-    start_copy(place_of_share(to, own, down), source, down < rows_left);
-  }
+  start_share_copy(to, own, region_from(from, own.row, own.column));
 }
 
 // The block writes as much of a panel as lies within the region.
@@ -105,10 +112,7 @@ enum { MAX_LEFT_TILES = 2 };
 DEVICE void multiply_step(ja_dtype type, tile *sums, const fragment *left, int rows, factor right,
                           int columns, int k) {
   UNROLL for (int j = 0; j < columns; ++j) {
-    const fragment loaded = load_factor(right, j, k, RIGHT);
-    UNROLL for (int i = 0; i < rows; ++i) {
-      multiply_add(type, &sums[i * columns + j], left[i], loaded);
-    }
+    multiply_column(type, &sums[j], columns, left, rows, load_factor(right, j, k, RIGHT));
   }
 }
 
