@@ -19,6 +19,8 @@ function(ja_add_cpu_isa isa)
   # Only vec_fma fuses: attention's backward pass must round its scores as the forward pass did.
   target_compile_options(ja_cpu_${isa} PRIVATE -ffp-contract=off -fno-math-errno ${JA_COVERAGE} ${ARGN})
   target_sources(jax_aiter PRIVATE $<TARGET_OBJECTS:ja_cpu_${isa}>)
+  string(TOUPPER ${isa} name)
+  target_compile_definitions(ja_cpu_dispatch PRIVATE JA_HAS_${name})
 endfunction()
 
 # Only simd.h has code that the widest instruction set leaves out, so clang-tidy reads the kernels
@@ -40,9 +42,15 @@ target_sources(jax_aiter PRIVATE $<TARGET_OBJECTS:ja_cpu_dispatch>)
 ja_add_cpu_isa(baseline)
 # Threads share their work alike in every instruction set, so one is enough to look for races.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$" AND NOT JA_SANITIZE STREQUAL THREAD)
-  target_compile_definitions(ja_cpu_dispatch PRIVATE JA_HAS_AVX)
   ja_add_cpu_isa(avx2 -mavx2 -mfma -mf16c)
-  ja_add_cpu_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
   ja_lint_one_file(baseline)
-  ja_lint_one_file(avx2)
+  # A sanitized build runs where it is made, so it leaves out what this processor cannot run.
+  if(JA_SANITIZE)
+    include(CheckCSourceRuns)
+    check_c_source_runs("int main(void) { return !__builtin_cpu_supports(\"avx512vl\"); }" JA_RUNS_AVX512)
+  endif()
+  if(JA_RUNS_AVX512 OR NOT JA_SANITIZE)
+    ja_add_cpu_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+    ja_lint_one_file(avx2)
+  endif()
 endif()

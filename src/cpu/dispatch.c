@@ -9,7 +9,7 @@
 
 extern const ja_cpu_table ja_baseline_table JA_ISA_SYMBOL("ja_isa_table", "baseline");
 
-#ifdef JA_HAS_AVX
+#ifdef JA_HAS_AVX2
 #include <cpuid.h>
 
 extern const ja_cpu_table ja_avx2_table JA_ISA_SYMBOL("ja_isa_table", "avx2");
@@ -18,7 +18,9 @@ extern const ja_cpu_table ja_avx512_table JA_ISA_SYMBOL("ja_isa_table", "avx512"
 static const ja_cpu_table *const tables[] = {
     [JA_CPU_BASELINE] = &ja_baseline_table,
     [JA_CPU_AVX2] = &ja_avx2_table,
+#ifdef JA_HAS_AVX512
     [JA_CPU_AVX512] = &ja_avx512_table,
+#endif
 };
 
 // __builtin_cpu_supports also asks whether the system saves the registers, but older compilers do
@@ -32,7 +34,8 @@ static ja_cpu_isa probe_isa(void) {
   }
   const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  return avx512 ? JA_CPU_AVX512 : JA_CPU_AVX2;
+  const bool built = sizeof tables / sizeof tables[0] > JA_CPU_AVX512;
+  return avx512 && built ? JA_CPU_AVX512 : JA_CPU_AVX2;
 }
 #else
 static const ja_cpu_table *const tables[] = {[JA_CPU_BASELINE] = &ja_baseline_table};
