@@ -12,6 +12,9 @@ import pytest
 
 FAMILY_FIXTURES = {"family", "main_family"}
 
+# The oracle's idle threads would spin. Another conftest may import NumPy before any hook runs.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU suite, for each GPU family")
@@ -27,9 +30,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "simulator: runs with --simulator, and only then")
     config.addinivalue_line("markers", "huge: needs tens of gigabytes, so --gpu or --huge")
 
-    # Before JAX or NumPy starts, and inherited by xdist's workers and by subprocesses.
+    # Before JAX starts, and inherited by xdist's workers and by subprocesses.
     os.environ["JAX_AITER_STRICT"] = "1"
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the oracle's idle threads would spin
     for variable in ("JAX_AITER_KERNELS", "JAX_AITER_LOG"):
         os.environ.pop(variable, None)
     if config.getoption("--gpu"):

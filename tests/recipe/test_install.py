@@ -70,6 +70,7 @@ def test_the_wheel(run, tmp_path):
 
 def test_the_last_commit_from_a_git_url_without_nvcc(run):
     source = f"jax-aiter[recipe] @ git+{CHECKOUT.as_uri()}"
-    run(UV, "pip", "install", source, "-C", "cmake.define.JA_NVCC=/no-such-nvcc")
+    settings = ("JA_NVCC=/no-such-nvcc", "CMAKE_C_FLAGS_RELEASE=-O1")  # -O1 compiles sooner
+    run(UV, "pip", "install", source, *(f"-Ccmake.define.{x}" for x in settings))
     assert_built_for(run, ["cpu", "rocm"])
     assert_trains(run)

@@ -8,6 +8,7 @@ from jax_aiter import target
 from jax_aiter._binding import settings
 from jax_aiter.activation import silu_and_mul
 from jax_aiter.cli import main
+from jax_aiter.doctor import compare
 from jax_aiter.target import Target
 from simulator import standin
 
@@ -44,10 +45,17 @@ def test_a_program_for_one_chip_is_refused_on_the_other():
             call(X).block_until_ready()
 
 
-@pytest.mark.parametrize("arch", settings.AMD_ARCHES)
-def test_the_doctor_finds_the_simulated_chip_healthy(arch, capsys):
-    standin.use_device_for(Target("rocm", arch))
-    with target.use(Target("rocm", arch)):
-        status = main(["doctor", "--json"])
-    _, text = capsys.readouterr()
-    assert status == 0, text
+def test_the_doctor_finds_each_simulated_chip_healthy(capsys, monkeypatch):
+    # The chips share each trial, and so plain JAX's answers, which are slow to compile.
+    trials, new_trial = {}, compare.Trial
+    monkeypatch.setattr(
+        compare,
+        "Trial",
+        lambda check, *rest: trials.setdefault(check.name, new_trial(check, *rest)),
+    )
+    for arch in settings.AMD_ARCHES:
+        standin.use_device_for(Target("rocm", arch))
+        with target.use(Target("rocm", arch)):
+            status = main(["doctor", "--json"])
+        _, text = capsys.readouterr()
+        assert status == 0, f"gfx{arch}: {text}"
