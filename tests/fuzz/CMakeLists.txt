@@ -46,6 +46,8 @@ endif()
 
 add_sketch_program(ja_gemm_cuts gemm_cuts.c)
 add_test(NAME gemm_cuts COMMAND ja_gemm_cuts)
+add_sketch_program(ja_empty_axes empty_axes.c)
+add_test(NAME empty_axes COMMAND ja_empty_axes)
 add_sketch_program(ja_replay replay.c)
 add_test(NAME findings COMMAND ja_replay ${CMAKE_CURRENT_SOURCE_DIR}/findings.txt)
 

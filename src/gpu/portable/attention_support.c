@@ -19,7 +19,9 @@ static ja_gpu_function statistics_variants[] = {JA_STATISTICS_VARIANTS(ROW)};
 
 ja_status ja_check_tile_count(const ja_tensor *q, const ja_tensor *k) {
   const int64_t padded = ja_round_up(ja_max(q->shape[1], k->shape[1]) + 1, JA_MAX_TILE);
-  if (q->shape[0] * ja_max(q->shape[2], k->shape[2]) < (INT64_C(1) << 33) / padded) return ja_ok();
+  // A broadcast bias has a gradient even if there is no batch, or no head.
+  const int64_t batch = ja_max(q->shape[0], 1), heads = ja_max(ja_max(q->shape[2], k->shape[2]), 1);
+  if (batch * heads < (INT64_C(1) << 33) / padded) return ja_ok();
   return ja_fail(JA_UNSUPPORTED, "batch x heads x length must be under 2^33; split the batch");
 }
 
